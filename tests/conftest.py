@@ -1,0 +1,39 @@
+"""Environment for every test, and the rules for skipping by missing hardware."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+TESTS = Path(__file__).parent
+
+# Subprocesses inherit these. TPU discovery would otherwise query a cloud metadata server.
+os.environ["PJRT_DEVICE"] = "CPU"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
+
+HAS_XLA = importlib.util.find_spec("torch_xla") is not None
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-xla", action="store_true", help="fail instead of skipping tests marked xla"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("xla") and not HAS_XLA:
+        pytest.skip("torch_xla is not installed")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU on this machine")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("xla") and item.config.getoption("require_xla"):
+        report.outcome = "failed"
+        report.longrepr = f"--require-xla: this test may not be skipped ({report.longrepr})"
+    return report

@@ -1,0 +1,1 @@
+"""Drop-in PyTorch optimizers that trace in milliseconds on XLA."""

@@ -1,0 +1,3 @@
+from xla_optim.cli import main
+
+raise SystemExit(main())

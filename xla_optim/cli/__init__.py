@@ -1,0 +1,21 @@
+"""The ``xla-optim`` command."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+
+_COMMANDS = {
+    "profile": "run a training script and report where its host time goes",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="xla-optim", description="Tools for xla_optim.")
+    subparsers = parser.add_subparsers(required=True, metavar="command")
+    for name, summary in _COMMANDS.items():
+        module = importlib.import_module(f"{__name__}.{name}")
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run_command=module.run)
+    args = parser.parse_args(argv)
+    return int(args.run_command(args))

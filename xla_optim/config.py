@@ -1,0 +1,150 @@
+"""Every environment variable that xla_optim reads. Each is read when it is asked for."""
+
+import difflib
+import os
+import re
+import shlex
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+BACKENDS = ("xla", "aten", "kernel", "foreach", "tensor")
+
+_BACKEND = "XLA_OPTIM_BACKEND"
+_CACHE_DIR = "XLA_OPTIM_CACHE_DIR"
+_WATCH = "XLA_OPTIM_WATCH"
+_SHIM_SWITCH = "TORCH_DISABLE_FUNCTIONALIZATION_META_REF"
+_TORCH_SWITCH = "TORCH_DISABLE_FUNCTIONALIZATION_META_REFERENCE"
+_XLA_SWITCH = "XLA_DISABLE_FUNCTIONALIZATION"
+_COMPILER = "CXX"
+_CACHE_HOME = "XDG_CACHE_HOME"
+
+_PREFIX = "XLA_OPTIM_"
+_PREFIXED = (_BACKEND, _CACHE_DIR, _WATCH)
+VARIABLES = (*_PREFIXED, _SHIM_SWITCH, _TORCH_SWITCH, _XLA_SWITCH, _COMPILER, _CACHE_HOME)
+
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+_DEFAULT_COMPILERS = ("c++", "g++", "clang++")
+
+
+def backend() -> str | None:
+    """The back end that every optimizer must use, or None to choose by device."""
+    return _choice(_BACKEND, BACKENDS)
+
+
+def watch() -> bool:
+    """Whether ``xla_optim.watch`` is on for every optimizer."""
+    return bool(_boolean(_WATCH))
+
+
+def shim() -> bool:
+    """Whether the functionalization shim is on for the whole process."""
+    requested = _boolean(_SHIM_SWITCH)
+    stand_in = None if _torch_has_own_switch() else _boolean(_TORCH_SWITCH)
+    return bool(stand_in if requested is None else requested)
+
+
+def cache_dir() -> Path:
+    """Where compiled code is kept. The directory may not exist yet."""
+    if chosen := _text(_CACHE_DIR):
+        return Path(os.path.expanduser(chosen)).absolute()
+    for cache_home in (_text(_CACHE_HOME), os.path.expanduser("~/.cache")):
+        # A container may run under a user id that has no home, which leaves "~" unexpanded.
+        if cache_home and os.path.isabs(cache_home):
+            return Path(cache_home, "xla_optim")
+    return Path(tempfile.gettempdir())
+
+
+def compiler() -> list[str]:
+    """The C++ compiler's command line, such as ``["ccache", "g++"]``. It may not be installed."""
+    if command := _text(_COMPILER):
+        try:
+            return shlex.split(command)
+        except ValueError as error:
+            raise ValueError(f"{_COMPILER}={command!r} is not a command line: {error}") from None
+    return [next(filter(shutil.which, _DEFAULT_COMPILERS), _DEFAULT_COMPILERS[0])]
+
+
+def torch_release() -> tuple[int, int]:
+    """torch's major and minor version, on which the meaning of some settings depends."""
+    major, minor = torch.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+def settings() -> dict[str, str]:
+    """The variables that are set, with their values."""
+    return {name: value for name in VARIABLES if (value := _text(name))}
+
+
+def unsafe_switches() -> list[str]:
+    """One message for each switch in force that buys tracing speed with correctness."""
+    remedy = f"Unset it and set {_SHIM_SWITCH}=1, which keeps the checks."
+    messages = []
+    if _xla_reads_as_true(os.environ.get(_XLA_SWITCH, "")):
+        messages.append(
+            f"{_XLA_SWITCH} turns functionalization off, which breaks some models. {remedy}"
+        )
+    if _torch_has_own_switch() and os.environ.get(_TORCH_SWITCH) == "1":
+        messages.append(
+            f"{_TORCH_SWITCH} drops the shape and dtype checks of in-place ops, so a mistake "
+            f"gives a wrong tensor instead of an error. {remedy}"
+        )
+    return messages
+
+
+def check_environment() -> None:
+    """Raise ValueError for a bad value, and warn about a setting that would have no effect."""
+    backend()
+    watch()
+    shim()
+    for name in sorted(os.environ):
+        if name.startswith(_PREFIX) and name not in _PREFIXED and _text(name):
+            warnings.warn(
+                f"{name} is not a setting of xla_optim. Did you mean {_nearest(name)}?",
+                stacklevel=2,
+            )
+    value = os.environ.get(_TORCH_SWITCH, "")
+    if _torch_has_own_switch() and value != "1" and value.strip().lower() in _TRUE:
+        warnings.warn(
+            f"{_TORCH_SWITCH}={value!r} has no effect: torch {torch.__version__} reads this "
+            f"variable itself and accepts only 1. Did you mean {_SHIM_SWITCH}=1?",
+            stacklevel=2,
+        )
+
+
+def _text(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _choice(name: str, choices: tuple[str, ...]) -> str | None:
+    value = _text(name)
+    if value is None:
+        return None
+    if value.lower() not in choices:
+        raise ValueError(f"{name}={value!r} is not valid. Choose one of: {', '.join(choices)}.")
+    return value.lower()
+
+
+def _boolean(name: str) -> bool | None:
+    value = _choice(name, _TRUE + _FALSE)
+    return None if value is None else value in _TRUE
+
+
+def _nearest(name: str) -> str:
+    # The shared prefix would make every name look close to every other.
+    suffixes = [known.removeprefix(_PREFIX) for known in _PREFIXED]
+    typed = name.removeprefix(_PREFIX).upper()
+    return _PREFIX + difflib.get_close_matches(typed, suffixes, n=1, cutoff=0)[0]
+
+
+def _torch_has_own_switch() -> bool:
+    return torch_release() >= (2, 7)
+
+
+def _xla_reads_as_true(value: str) -> bool:
+    """torch_xla's own rule: exactly "true", or text that starts with a non-zero integer."""
+    return value == "true" or re.match(r"\s*[+-]?0*[1-9]", value) is not None

@@ -1,0 +1,103 @@
+"""The advice that goes with each kind of finding."""
+
+import torch
+
+import xla_optim
+
+CLIPPING = (
+    "Pass max_grad_norm= to an xla_optim optimizer and drop this call: it then clips inside "
+    "the one traced update."
+)
+_SHIM = (
+    "set TORCH_DISABLE_FUNCTIONALIZATION_META_REF=1 and import xla_optim, or run it under "
+    "xla_optim.skip_meta_reference()"
+)
+_READS = {
+    "if tensor:": (
+        "Compute both sides and choose with torch.where. To clip gradients or skip a bad step, "
+        "pass max_grad_norm= or skip_nonfinite=True to an xla_optim optimizer."
+    ),
+    "saving tensors": "Save less often, and right after a sync.",
+}
+_ANY_READ = (
+    "Keep the value on the device, and choose with torch.where. If it is only logged, read it "
+    "every few hundred steps and after the sync, as xm.add_step_closure does."
+)
+_FIXED_SHAPES = "Keep shapes fixed: mask with torch.where instead of selecting elements."
+_RECOMPILES = {
+    "no sync": "Call torch_xla.sync() after optimizer.step().",
+    "data shape": _FIXED_SHAPES,
+    "shape": "Pad inputs to a few fixed sizes, and drop or pad a short last batch.",
+    "constant": "Pass the number as a tensor on the device, or keep it fixed.",
+    "branch": "Run the same ops in every step, and choose between results with torch.where.",
+    "new read": "Read values after the sync, as xm.add_step_closure does.",
+    "unknown": (
+        "Look for shapes, Python numbers or branches that vary between steps. If the graph only "
+        "takes a few steps to settle, lengthen the warm-up."
+    ),
+}
+
+
+def qualified_name(optimizer: type) -> str:
+    """The name under which users know an optimizer class."""
+    for package in ("torch.optim", "torch_xla.amp.syncfree", "xla_optim"):
+        if f"{optimizer.__module__}.".startswith(f"{package}."):
+            return f"{package}.{optimizer.__name__}"
+    return optimizer.__name__
+
+
+def for_optimizer(optimizer: type) -> str:
+    """What to do about any fault inside the `step()` of this class."""
+    ours = _our_class_named_like(optimizer)
+    if ours is optimizer:
+        return (
+            "Check this optimizer's hooks, and that XLA_OPTIM_BACKEND is unset; otherwise "
+            "please report it as a bug in xla_optim."
+        )
+    if ours is None:
+        return (
+            "Write the update as an xla_optim.Optimizer rule, which is traced once, and make "
+            "decisions on values with xla_optim.ops.where."
+        )
+    if qualified_name(optimizer).startswith("torch.optim."):
+        return f"Use xla_optim.{ours.__name__}, or call xla_optim.convert(optimizer)."
+    return f"Use xla_optim.{ours.__name__}, after checking that its options match."
+
+
+def for_meta_references(optimizer: type) -> str:
+    return f"{for_optimizer(optimizer)} To keep this optimizer, {_SHIM}."
+
+
+def for_read(spelling: str, optimizer: type | None) -> str:
+    return for_optimizer(optimizer) if optimizer else _READS.get(spelling, _ANY_READ)
+
+
+def for_fallback(shape_from_data: bool, optimizer: type | None) -> str:
+    if optimizer:
+        return for_optimizer(optimizer)
+    if shape_from_data:
+        return _FIXED_SHAPES
+    return (
+        "Build it from ops that torch_xla lowers (torch.where for choices), or run it less often."
+    )
+
+
+def for_recompile(reason: str, optimizer: type | None) -> str:
+    if reason == "hyperparameter" and optimizer and _our_class_named_like(optimizer) is optimizer:
+        return _RECOMPILES["unknown"]
+    return for_optimizer(optimizer) if optimizer else _RECOMPILES[reason]
+
+
+def for_repeated_compiles(optimizer: type) -> str:
+    advice = "Look for shapes, Python numbers or branches that vary between steps."
+    if _our_class_named_like(optimizer) is optimizer:
+        return advice
+    return f"{advice} If they are in the optimizer: {for_optimizer(optimizer)}"
+
+
+def _our_class_named_like(optimizer: type) -> type | None:
+    for name, value in vars(xla_optim).items():
+        is_optimizer = isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
+        if is_optimizer and name != "Optimizer" and name.lower() == optimizer.__name__.lower():
+            return value  # type: ignore[no-any-return]
+    return None

@@ -1,0 +1,103 @@
+"""Follows a script into the processes that `torch_xla.launch` starts."""
+
+import importlib.abc
+import importlib.util
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from xla_optim.profiler._xla_private import LAUNCHER, LAUNCHER_MODULE
+from xla_optim.profiler.hooks import Function, wrapped
+from xla_optim.profiler.recorder import StepLimitReached
+from xla_optim.profiler.report import Report
+from xla_optim.profiler.session import profile_into
+
+
+@contextmanager
+def profile_replicas(reports: list[Report], warmup: int, step_limit: int | None) -> Iterator[None]:
+    """Add to `reports` one report for each replica launched inside the block."""
+
+    def follow(launch: Function) -> Function:
+        def launch_profiled(function: Function, *args: Any, **kwargs: Any) -> Any:
+            # Reports travel as files because a replica that raises returns nothing.
+            with tempfile.TemporaryDirectory(prefix="xla-optim-") as folder:
+                try:
+                    replica = _ProfiledReplica(function, Path(folder), warmup, step_limit)
+                    result = launch(replica, *args, **kwargs)
+                finally:
+                    found = [pickle.loads(p.read_bytes()) for p in Path(folder).glob("*.report")]
+                    reports.extend(sorted(found, key=lambda report: report.replica))
+            if step_limit and any(r.warmup.steps + r.steady.steps >= step_limit for r in found):
+                raise StepLimitReached
+            return result
+
+        return launch_profiled
+
+    with ExitStack() as stack:
+
+        def hook(module: ModuleType) -> None:
+            stack.enter_context(wrapped(module, LAUNCHER, follow))
+
+        if LAUNCHER_MODULE in sys.modules:
+            hook(sys.modules[LAUNCHER_MODULE])
+        else:
+            finder = _AfterImport(LAUNCHER_MODULE, hook)
+            sys.meta_path.insert(0, finder)
+            stack.callback(sys.meta_path.remove, finder)
+        yield
+
+
+@dataclass
+class _ProfiledReplica:
+    function: Function
+    folder: Path
+    warmup: int
+    step_limit: int | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        import torch_xla.runtime
+
+        report = Report()
+        report.replica = torch_xla.runtime.global_ordinal()
+        try:
+            with suppress(StepLimitReached), profile_into(report, self.warmup, self.step_limit):
+                return self.function(*args, **kwargs)
+        finally:
+            # Renamed when whole, in case the launcher kills this process meanwhile.
+            draft = self.folder / f"{report.replica}.draft"
+            draft.write_bytes(pickle.dumps(report))
+            draft.rename(draft.with_suffix(".report"))
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Calls back once a module has been imported, without importing it early."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name: str | None = name
+        self._callback = callback
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname != self._name:
+            return None
+        self._name = None
+        spec = importlib.util.find_spec(fullname)
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_call_back(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                self._callback(module)
+
+            loader.exec_module = execute_then_call_back
+        return spec

@@ -1,0 +1,48 @@
+"""`xla_optim.profile()`: profiles the steps of a block."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from xla_optim.profiler.findings import fill_report
+from xla_optim.profiler.hooks import recording
+from xla_optim.profiler.recorder import Recorder
+from xla_optim.profiler.report import Report
+
+DEFAULT_WARMUP = 2
+
+
+@contextmanager
+def profile(*, warmup: int = DEFAULT_WARMUP) -> Iterator[Report]:
+    """Profile the training steps that this thread runs inside the block.
+
+    The report is filled in when the block ends, also by an exception::
+
+        with xla_optim.profile() as report:
+            for batch in batches:
+                train_step(batch)
+        assert not report.findings, report
+
+    Args:
+        warmup: how many first steps may compile, and are left out of times and findings.
+    """
+    if isinstance(warmup, bool) or not isinstance(warmup, int):
+        raise TypeError(f"warmup must be an integer, not {type(warmup).__name__}")
+    if warmup < 0:
+        raise ValueError(f"warmup must be 0 or more, not {warmup}")
+    report = Report()
+    with profile_into(report, warmup):
+        yield report
+    if not report.steps or not report.used_xla:
+        # Otherwise a test of the findings would pass without having looked at anything.
+        warnings.warn(f"xla_optim.profile: {report.notes[0]}", RuntimeWarning, stacklevel=3)
+
+
+@contextmanager
+def profile_into(report: Report, warmup: int, step_limit: int | None = None) -> Iterator[None]:
+    recorder = Recorder(warmup, step_limit)
+    try:
+        with recording(recorder):
+            yield
+    finally:
+        fill_report(report, recorder)

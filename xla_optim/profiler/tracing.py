@@ -1,0 +1,47 @@
+"""Ranks the optimizer's ops by tracing time, over all probed steps."""
+
+from typing import NamedTuple
+
+from xla_optim.profiler.probe import OpTime, Probe
+from xla_optim.profiler.report import Op
+from xla_optim.profiler.sites import Site
+
+
+class RankedOp(NamedTuple):
+    op: Op
+    optimizer: type
+    site: Site | None
+
+
+class TracingTimes:
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self.clipping: dict[Site, OpTime] = {}
+        self._ops: dict[tuple[type, str, Site | None], OpTime] = {}
+
+    def add(self, probe: Probe) -> None:
+        # The first step also makes state and imports kernels: use it only for want of another.
+        if self.steps == [1]:
+            self.steps.clear()
+            self._ops.clear()
+        self.steps.append(probe.step)
+        self.clipping = probe.clipping or self.clipping
+        for key, timing in probe.optimizer_ops.items():
+            self._ops.setdefault(key, OpTime()).add(timing)
+
+    def ranking(self) -> list[RankedOp]:
+        sums: dict[str, tuple[OpTime, type, Site | None]] = {}
+        slowest_first = sorted(self._ops.items(), key=lambda item: -item[1].seconds)
+        for (optimizer, name, site), timing in slowest_first:
+            sums.setdefault(name, (OpTime(), optimizer, site))[0].add(timing)
+        ranked = []
+        for name, (total, optimizer, site) in sums.items():
+            op = Op(
+                name,
+                calls=total.calls / len(self.steps),
+                total_ms=total.seconds * 1e3 / len(self.steps),
+                meta_ms=total.meta_seconds * 1e3 / len(self.steps),
+                where=site.innermost() if site else "",
+            )
+            ranked.append(RankedOp(op, optimizer, site))
+        return sorted(ranked, key=lambda entry: -entry.op.total_ms)

@@ -78,6 +78,8 @@ def traced_cases(op, exhaustive):
         cases += [replace(case, last_only=True) for case in cases[:: 1 if exhaustive else 3]]
     cases += [replace(plain, view=view) for view in VIEWS]
     cases += [replace(plain, device="cpu"), replace(plain, via_torch_ops=True)]
+    if op.__name__.split(".")[0] in ARITHMETIC and tensor_count:
+        cases.append(replace(plain, dtype=torch.int64, operand="number"))
 
     for dtype in FLOATS if exhaustive else [torch.float16]:
         typed = replace(plain, dtype=dtype, operand_dtype=dtype)
@@ -161,12 +163,16 @@ def build_call(op, case):
 
 
 def _aborts_the_process(op, case):
-    """Older torch_xla dies on a bound of another rank or dtype, with or without the shim."""
-    if config.torch_release() >= (2, 9) or not re.search("clamp_m|maximum|minimum", op.__name__):
+    """Calls on which torch_xla before 2.9 dies, with or without the shim."""
+    if config.torch_release() >= (2, 9):
         return False
-    if not any("Tensor" in str(argument.type) for argument in op._schema.arguments[1:]):
-        return False
-    return case.operand_dtype != case.dtype or len(case.operand_shape) not in (0, len(case.shape))
+    if "lerp" in op.__name__:
+        return case.dtype == torch.bool
+    takes_tensor = any("Tensor" in str(argument.type) for argument in op._schema.arguments[1:])
+    if takes_tensor and re.search("clamp_m|maximum|minimum", op.__name__):
+        same_rank = len(case.operand_shape) in (0, len(case.shape))
+        return case.operand_dtype != case.dtype or not same_rank
+    return False
 
 
 def _needs_0d_operand(op):

@@ -18,8 +18,17 @@ assert not xla_optim.shim.status().enabled
 """
 
 TRAIN = """
-import json, sys, torch, xla_optim
+import json, sys, warnings, torch
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    other_library = torch.library.Library("aten", "IMPL")
+    other_library.impl("exp_", lambda tensor: tensor, "Functionalize")
+print("importing xla_optim", file=sys.stderr)
+
+import xla_optim
 assert "torch_xla" not in sys.modules
+assert "xla_optim" not in torch._C._dispatch_dump("aten::exp_"), "another library's op was taken"
 import torch_xla
 from torch_xla.debug import metrics
 
@@ -71,7 +80,7 @@ def test_variable_turns_the_shim_on_for_unmodified_adam(run_python):
     assert off.pop("fast calls") == 0
     assert on == off  # The second run adds no compile: its graphs are the same.
     assert on["aliased"] >= 6  # Two parameters and their two moments.
-    assert "Overriding" not in result.stderr
+    assert "Overriding" not in result.stderr.split("importing xla_optim")[1]
 
 
 @pytest.mark.xla

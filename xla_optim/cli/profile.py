@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         with (
             _stdout_to_stderr() if args.json else nullcontext(),
             profile_replicas(reports, args.warmup, args.steps),
-            profile_into(main, args.warmup, args.steps),
+            profile_into(main, args.warmup, lambda done: done == args.steps),
         ):
             exit_code = run_main(target, args.is_module)
     if main.steps or not reports:

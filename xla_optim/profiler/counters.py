@@ -23,6 +23,15 @@ def trains_on_xla(optimizer: torch.optim.Optimizer) -> bool:
     return any(p.is_xla for group in optimizer.param_groups for p in group["params"])
 
 
+def runs_eagerly() -> bool:
+    """Whether torch_xla executes each op at once, and so needs no sync."""
+    if xla_metrics() is None:
+        return False
+    import torch_xla.experimental.eager
+
+    return bool(torch_xla.experimental.eager.is_eager_mode())
+
+
 def copy_counts(metrics: Any) -> tuple[int | None, ...]:
     """Cheap counts that change whenever an op moves data to or from the device."""
     count = metrics.counter_value

@@ -113,7 +113,12 @@ def _hook_xla() -> None:
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Function], *options: Any) -> None:
-    _installed.enter_context(wrapped(owner, name, lambda original: wrapper(original, *options)))
+    def wrap(original: Function) -> Function:
+        # After a graph break torch.compile would otherwise compile the wrapper itself.
+        uncompiled: Function = torch.compiler.disable(wrapper(original, *options))
+        return uncompiled
+
+    _installed.enter_context(wrapped(owner, name, wrap))
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> StepArguments | None:

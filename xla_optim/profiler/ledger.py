@@ -53,11 +53,11 @@ class Ledger:
         self._counted[transfer] += count
 
     def in_this_step(self) -> list[Transfer]:
-        """The open step's transfers, each with the best line known so far."""
+        """The open step's transfers, with their lines where those are known."""
         guessed = [
             located
             for transfer, count in self._counted.items()
-            for located in self._lines_of(transfer, count)
+            for located in self._lines_of(transfer.anywhere(), count)
         ]
         return [*self._located, *self._probed, *guessed]
 

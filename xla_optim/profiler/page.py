@@ -152,6 +152,7 @@ def _ops(report: Report) -> str:
         _legend([("meta", "meta references and decompositions"), ("rest", "the rest of the op")])
         + '<div class="scroll"><table><tr><th>Op</th><th></th><th>ms a step</th><th>meta ms</th>'
         + f'<th>calls</th><th class="where">slowest at</th></tr>{rows}</table></div>'
+        + '<p class="caption">From probed steps, where ops run slower: read it as a ranking.</p>'
     )
 
 

@@ -17,7 +17,7 @@ _MAX_CALLS = 100_000
 _MAX_HASHES = 1_000
 # Subclasses may wrap other tensors, which torch_xla cannot hash.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_ATTRIBUTE_ACCESS = ("__get__", "__set__")
+_NOT_OPS = ("__get__", "__set__", "_set_grad_enabled")
 # torch_xla replaces `clip_grad_norm_` with a version of its own.
 _CLIPPING_FILES = ("torch/nn/utils/clip_grad.py", "torch_xla/_patched_functions.py")
 _OPERATORS = {"__setitem__": "tensor[...] = ...", "__getitem__": "tensor[...]"}
@@ -98,7 +98,7 @@ class Probe(overrides.TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", type(func).__name__)
-        if name in _ATTRIBUTE_ACCESS or self._listener.reading or self.inside_op:
+        if name in _NOT_OPS or self._listener.reading or self.inside_op:
             return func(*args, **kwargs)
         self.inside_op = True
         try:

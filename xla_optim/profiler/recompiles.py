@@ -82,7 +82,8 @@ class Recompiles:
             self._baseline = probe
         if not late_compiles:
             self._streak = None
-        self._hyperparameters, self._transfers = settings, set(transfers)
+        self._hyperparameters = settings
+        self._transfers = {*transfers, *(transfer.anywhere() for transfer in transfers)}
         return bool(self._waiting)
 
     def stop_waiting(self, change: Cause | None = None) -> None:

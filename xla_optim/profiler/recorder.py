@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from xla_optim.profiler.counters import Meter, trains_on_xla, xla_metrics
+from xla_optim.profiler.counters import Meter, runs_eagerly, trains_on_xla, xla_metrics
 from xla_optim.profiler.ledger import Ledger, Transfer
 from xla_optim.profiler.probe import Probe
 from xla_optim.profiler.recompiles import Hyperparameters, Recompiles, hyperparameters
@@ -24,8 +24,11 @@ from xla_optim.profiler.tracing import TracingTimes
 KEPT_STEPS = 1_000
 _KEPT_SPANS = 20_000
 
+# Asked after each step, with the number of steps done.
+StopRule = Callable[[int], bool]
 
-class StepLimitReached(BaseException):
+
+class StopRequested(BaseException):
     """Unwinds the profiled script. Not an Exception, so that its handlers let it pass."""
 
 
@@ -41,7 +44,7 @@ class Recorder:
     """A step ends with the first sync after `optimizer.step()` or, without one, when the same
     optimizer steps again. Time outside backward, the optimizer and syncs counts as forward."""
 
-    def __init__(self, warmup: int, step_limit: int | None = None) -> None:
+    def __init__(self, warmup: int, should_stop: StopRule | None = None) -> None:
         self.first_steps: list[Step] = []
         self.last_steps: deque[Step] = deque(maxlen=KEPT_STEPS)
         self.phase_spans: deque[Span] = deque(maxlen=_KEPT_SPANS)
@@ -52,7 +55,7 @@ class Recorder:
         self.used_xla = self.used_dynamo = self.shares_process = self.reading = False
         self.open_step = Step(1)
 
-        self._warmup, self._step_limit = warmup, step_limit
+        self._warmup, self._should_stop = warmup, should_stop
         self._schedule = ProbeSchedule(warmup)
         self._meter = Meter()
         self._phases = [_Phase("forward")]
@@ -202,8 +205,8 @@ class Recorder:
 
     def _next_step(self) -> None:
         self._close_step()
-        if self._step_limit is not None and self.open_step.number > self._step_limit:
-            raise StepLimitReached
+        if self._should_stop is not None and self._should_stop(self.open_step.number - 1):
+            raise StopRequested
         self._plan_probe()
 
     def _close_step(self) -> None:
@@ -218,7 +221,7 @@ class Recorder:
         wants_probe = self.recompiles.close_step(
             step.number,
             0 if step.warmup else step.compiles,
-            synced=self._synced,
+            synced=self._synced or runs_eagerly(),
             transfers=self.ledger.in_this_step(),
             settings=self._settings,
             optimizer=list(self._stepped.values())[-1],

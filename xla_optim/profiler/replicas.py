@@ -3,21 +3,25 @@
 import importlib.abc
 import importlib.util
 import pickle
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from xla_optim.profiler._xla_private import LAUNCHER, LAUNCHER_MODULE
 from xla_optim.profiler.hooks import Function, wrapped
-from xla_optim.profiler.recorder import StepLimitReached
+from xla_optim.profiler.recorder import StopRequested
 from xla_optim.profiler.report import Report
 from xla_optim.profiler.session import profile_into
+
+_STOP_FILE = "stop"
 
 
 @contextmanager
@@ -30,12 +34,13 @@ def profile_replicas(reports: list[Report], warmup: int, step_limit: int | None)
             with tempfile.TemporaryDirectory(prefix="xla-optim-") as folder:
                 try:
                     replica = _ProfiledReplica(function, Path(folder), warmup, step_limit)
-                    result = launch(replica, *args, **kwargs)
+                    with _touch_on_interrupt(Path(folder, _STOP_FILE)):
+                        result = launch(replica, *args, **kwargs)
                 finally:
                     found = [pickle.loads(p.read_bytes()) for p in Path(folder).glob("*.report")]
                     reports.extend(sorted(found, key=lambda report: report.replica))
             if step_limit and any(r.warmup.steps + r.steady.steps >= step_limit for r in found):
-                raise StepLimitReached
+                raise StopRequested
             return result
 
         return launch_profiled
@@ -67,13 +72,37 @@ class _ProfiledReplica:
         report = Report()
         report.replica = torch_xla.runtime.global_ordinal()
         try:
-            with suppress(StepLimitReached), profile_into(report, self.warmup, self.step_limit):
+            with suppress(StopRequested), profile_into(report, self.warmup, self._should_stop):
                 return self.function(*args, **kwargs)
         finally:
             # Renamed when whole, in case the launcher kills this process meanwhile.
             draft = self.folder / f"{report.replica}.draft"
             draft.write_bytes(pickle.dumps(report))
             draft.rename(draft.with_suffix(".report"))
+
+    def _should_stop(self, steps_done: int) -> bool:
+        return steps_done == self.step_limit or (self.folder / _STOP_FILE).exists()
+
+
+@contextmanager
+def _touch_on_interrupt(path: Path) -> Iterator[None]:
+    """Replicas run on threads, which no signal reaches: they look for this file instead."""
+
+    def touch_then_handle(number: int, frame: FrameType | None) -> None:
+        path.touch()
+        handlers[number](number, frame)
+
+    handlers: dict[int, Function] = {}
+    if threading.current_thread() is threading.main_thread():
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            if callable(handler := signal.getsignal(stop_signal)):
+                handlers[stop_signal] = handler
+                signal.signal(stop_signal, touch_then_handle)
+    try:
+        yield
+    finally:
+        for number, original in handlers.items():
+            signal.signal(number, original)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

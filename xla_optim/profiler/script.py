@@ -6,9 +6,9 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, TracebackType
 
-from xla_optim.profiler.recorder import StepLimitReached
+from xla_optim.profiler.recorder import StopRequested
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def run_main(target: str, is_module: bool) -> int:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(os.path.abspath(target), run_name="__main__")
-    except StepLimitReached:
+    except StopRequested:
         pass
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
@@ -41,12 +41,26 @@ def run_main(target: str, is_module: bool) -> int:
         print(request.code, file=sys.stderr)
         return 1
     except BaseException as error:
-        traceback = error.__traceback__
-        while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            traceback = traceback.tb_next
+        traceback = _without_our_frames(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    kept, callee_is_ours = None, False
+    for entry in reversed(entries):
+        module = str(entry.tb_frame.f_globals.get("__name__"))
+        is_ours = module == "runpy" or module.startswith(f"{__package__}.")
+        # Our wrappers are called through `torch.compiler.disable`.
+        if not is_ours and not (callee_is_ours and module == "torch._dynamo.eval_frame"):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        callee_is_ours = is_ours
+    return kept
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:

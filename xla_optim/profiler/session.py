@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from xla_optim.profiler.findings import fill_report
 from xla_optim.profiler.hooks import recording
-from xla_optim.profiler.recorder import Recorder
+from xla_optim.profiler.recorder import Recorder, StopRule
 from xla_optim.profiler.report import Report
 
 DEFAULT_WARMUP = 2
@@ -39,8 +39,10 @@ def profile(*, warmup: int = DEFAULT_WARMUP) -> Iterator[Report]:
 
 
 @contextmanager
-def profile_into(report: Report, warmup: int, step_limit: int | None = None) -> Iterator[None]:
-    recorder = Recorder(warmup, step_limit)
+def profile_into(
+    report: Report, warmup: int, should_stop: StopRule | None = None
+) -> Iterator[None]:
+    recorder = Recorder(warmup, should_stop)
     try:
         with recording(recorder):
             yield

@@ -21,6 +21,7 @@ _PLUMBING = (
     "<frozen ",
     *(_TORCH + name for name in ("_tensor", "_ops.py", "overrides.py", "utils/_device.py")),
     _TORCH + "optim/optimizer.py",
+    _TORCH + "_dynamo/eval_frame.py",
 )
 
 

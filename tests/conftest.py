@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,24 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
 
 
+def pytest_configure(config):
+    # Worker processes inherit the variable, and so share one cache that is not the user's.
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="xla_optim-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["XLA_OPTIM_CACHE_DIR"] = cache.name
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("xla", marks=pytest.mark.xla)])
+def device(request):
+    return request.param
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--require-xla", action="store_true", help="fail instead of skipping tests marked xla"
@@ -26,6 +45,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and not HAS_XLA:
         pytest.skip("torch_xla is not installed")
+    if item.get_closest_marker("xla"):
+        import torch_xla  # noqa: F401
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU on this machine")
 

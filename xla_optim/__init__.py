@@ -1,9 +1,56 @@
 """Drop-in PyTorch optimizers that trace in milliseconds on XLA."""
 
-from xla_optim import config, shim
+import warnings
+
+from xla_optim import config, ops, shim, xla_runtime
+from xla_optim.conversion import convert
+from xla_optim.optimizer import Optimizer
+from xla_optim.optimizers.adadelta import Adadelta
+from xla_optim.optimizers.adafactor import Adafactor
+from xla_optim.optimizers.adagrad import Adagrad
+from xla_optim.optimizers.adam import Adam, AdamW
+from xla_optim.optimizers.adamax import Adamax
+from xla_optim.optimizers.asgd import ASGD
+from xla_optim.optimizers.lamb import LAMB
+from xla_optim.optimizers.lion import Lion
+from xla_optim.optimizers.muon import Muon
+from xla_optim.optimizers.nadam import NAdam
+from xla_optim.optimizers.radam import RAdam
+from xla_optim.optimizers.rmsprop import RMSprop
+from xla_optim.optimizers.rprop import Rprop
+from xla_optim.optimizers.sgd import SGD
+from xla_optim.profiler import profile, watch, watch_every_optimizer
+from xla_optim.rule import Rule
 from xla_optim.shim import skip_meta_reference
 
-__all__ = ["skip_meta_reference"]
+__all__ = [
+    "ASGD",
+    "LAMB",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "Rule",
+    "convert",
+    "ops",
+    "profile",
+    "skip_meta_reference",
+    "watch",
+]
 
 config.check_environment()
+if _mismatch := xla_runtime.version_mismatch():
+    warnings.warn(_mismatch, stacklevel=2)
 shim.apply_environment()
+if config.watch():
+    watch_every_optimizer()

@@ -27,6 +27,13 @@ class BuildError(RuntimeError):
     """A library could not be compiled or loaded."""
 
 
+def native_sources() -> Path:
+    """The folder of C++ sources, in a wheel or in a checkout."""
+    package = Path(__file__).resolve().parent
+    in_wheel = package / "native"
+    return in_wheel if in_wheel.is_dir() else package.parent / "native"
+
+
 def load_library(
     name: str, source: str, flags: Sequence[str], *, key: Sequence[str] = ()
 ) -> ctypes.CDLL:

@@ -174,15 +174,9 @@ def _why_not_applicable() -> str | None:
     return None
 
 
-def _source_directory() -> Path:
-    package = Path(__file__).resolve().parent
-    in_wheel = package / "native"
-    return in_wheel if in_wheel.is_dir() else package.parent / "native"
-
-
 def _recipe() -> tuple[str, list[str], list[str]]:
     """The source, the compiler's flags, and the text of the headers that the source includes."""
-    sources = _source_directory()
+    sources = build_cache.native_sources()
     torch_root = Path(torch.__file__).resolve().parent
     flags = [
         "-std=c++17",

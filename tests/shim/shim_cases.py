@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from xla_optim import config, shim
+from xla_optim import build_cache, config
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DTYPES = (*FLOATS, torch.int64, torch.int32, torch.bool, torch.complex64)
@@ -42,7 +42,7 @@ class Case:
 
 def listed_ops():
     """The ops named in native/ops.h that this version of torch has."""
-    table = (shim._source_directory() / "ops.h").read_text()
+    table = (build_cache.native_sources() / "ops.h").read_text()
     for name, overloads in re.findall(r'\{"(\w+)", \{(.*?)\}', table):
         packet = getattr(torch.ops.aten, name, None)
         for overload in re.findall(r'"(\w*)"', overloads):

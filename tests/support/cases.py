@@ -1,0 +1,90 @@
+"""The table of optimizers and options that most tests run through."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import xla_optim
+
+from support import references
+
+SHAPES = [(5, 3), (5, 3), (7,), (2, 3, 4), ()]
+MATRICES = [(5, 3), (5, 3), (4, 6)]
+NOT_ELEMENTWISE = ("Adafactor", "Muon", "LAMB")
+
+
+class Case(NamedTuple):
+    name: str
+    options: dict
+
+    @property
+    def shapes(self):
+        return MATRICES if self.name == "Muon" else SHAPES
+
+    @property
+    def elementwise(self):
+        return self.name not in NOT_ELEMENTWISE
+
+    @property
+    def tolerance(self):
+        """Muon iterates in bfloat16, so one different last bit shows in the third digit."""
+        return {"rtol": 1e-5, "atol": 2e-4 if self.name == "Muon" else 1e-6}
+
+    def ours(self, params, **more):
+        return getattr(xla_optim, self.name)(params, **{**self.options, **more})
+
+    def reference(self, params, **more):
+        options = {**self.options, **more}
+        if self.name == "Adam" and options.pop("decoupled_weight_decay", False):
+            return torch.optim.AdamW(params, **options)  # torch 2.5's Adam lacks the option.
+        kind = getattr(torch.optim, self.name, None) or getattr(references, self.name)
+        return kind(params, **options)
+
+    def __str__(self):
+        return "-".join([self.name, *self.options])
+
+
+_TABLE = {
+    "Adam": [
+        {},
+        {"weight_decay": 0.1, "amsgrad": True, "betas": (0.4, 0.9)},
+        {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True},
+        {"lr": torch.tensor(2e-3), "betas": (0.0, 0.0), "eps": 1e-3},
+    ],
+    "AdamW": [{}, {"lr": 1e-2, "amsgrad": True, "maximize": True}],
+    "SGD": [
+        {"momentum": 0.9},
+        {"lr": torch.tensor(2e-3)},
+        {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1},
+        {"momentum": 0.8, "nesterov": True, "maximize": True, "weight_decay": 0.1},
+    ],
+    "Adamax": [{}, {"weight_decay": 0.1, "maximize": True}],
+    "NAdam": [
+        {},
+        {"weight_decay": 0.1, "momentum_decay": 0.1},
+        {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True},
+    ],
+    # The rectifier turns on at step 6.
+    "RAdam": [
+        {},
+        {"weight_decay": 0.1, "betas": (0.9, 0.99999)},
+        {"weight_decay": 0.1, "decoupled_weight_decay": True, "betas": (0.8, 0.75)},
+    ],
+    "Adagrad": [{}, {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}],
+    "Adadelta": [{}, {"rho": 0.8, "weight_decay": 0.1, "maximize": True}],
+    "RMSprop": [{}, {"lr": 1e-3, "momentum": 0.5, "centered": True, "weight_decay": 0.1}],
+    "Rprop": [{}, {"etas": (0.4, 1.5), "step_sizes": (2e-3, 0.03), "maximize": True}],
+    "ASGD": [{"t0": 4}, {"lambd": 0.1, "alpha": 0.5, "weight_decay": 0.1}],
+    "Adafactor": [{}, {"weight_decay": 0.1, "d": 1.5, "eps": (1e-3, 1.0), "lr": 0.4}],
+    "Muon": [{}, {"nesterov": False, "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw"}],
+    "Lion": [{}, {"lr": 1e-2, "weight_decay": 0.1, "maximize": True}],
+    "LAMB": [{}, {"lr": 1e-2, "weight_decay": 0.0, "betas": (0.5, 0.9)}],
+}
+ALL = [Case(name, options) for name, rows in _TABLE.items() for options in rows]
+ONE_EACH = [Case(name, rows[0]) for name, rows in _TABLE.items()]
+IN_TORCH = [case for case in ONE_EACH if hasattr(torch.optim, case.name)]
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=str)

@@ -1,0 +1,124 @@
+"""Optimizer x options x back end x dtype, against torch.optim or a NumPy reference."""
+
+import pytest
+import torch
+
+import xla_optim
+
+from support import cases
+from support.training import assert_same, backends_of, make_params, params_of, snapshot, train
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+XLA_MARKS = [pytest.mark.xla, pytest.mark.core]
+
+
+def supports(backend, case, dtype):
+    if backend == "aten":
+        sgd = case.name == "SGD" and dtype.itemsize > 2 and "dampening" not in case.options
+        return sgd or case.name in ("Adam", "AdamW", "Adagrad")
+    return backend != "kernel" or case.elementwise
+
+
+def table(dtypes):
+    return [
+        pytest.param(case, backend, dtype, id=f"{case}-{backend}-{str(dtype)[6:]}", marks=marks)
+        for case in cases.ALL
+        for dtype in dtypes
+        for backend in xla_optim.config.BACKENDS
+        for marks in [XLA_MARKS if backend == "xla" else []]
+        if supports(backend, case, dtype)
+    ]
+
+
+def build(case, backend, dtype, monkeypatch, **options):
+    if backend != "xla":
+        monkeypatch.setenv("XLA_OPTIM_BACKEND", backend)
+    return case.ours(
+        make_params(case.shapes, "xla" if backend == "xla" else "cpu", dtype), **options
+    )
+
+
+@pytest.mark.parametrize(("case", "backend", "dtype"), table(DTYPES[:2]))
+def test_wide_dtypes_follow_the_reference(case, backend, dtype, monkeypatch):
+    steps = 200 if case.name in ("Adam", "AdamW", "SGD") and dtype is torch.float32 else 15
+    ours = train(build(case, backend, dtype, monkeypatch), steps)
+    reference = train(case.reference(make_params(case.shapes, dtype=dtype)), steps)
+    assert backends_of(ours) == {backend}
+    tolerance = case.tolerance
+    # The others keep a float32 number in their options or state, as torch does.
+    exact = case.name not in ("Muon", "NAdam", "ASGD") and not torch.is_tensor(
+        case.options.get("lr")
+    )
+    if dtype is torch.float64 and exact:
+        tolerance = {"rtol": 1e-8, "atol": 1e-10}
+    assert_same(ours, reference, **tolerance)
+
+
+@pytest.mark.parametrize(("case", "backend", "dtype"), table(DTYPES[2:]))
+def test_narrow_dtypes_compute_in_float32(case, backend, dtype, monkeypatch):
+    """Each step equals a float32 step from the same rounded values, rounded once."""
+    options = {"eps": (1e-3, 1e-3)} if case.name == "Adafactor" else {}
+    ours = build(case, backend, dtype, monkeypatch, **options)
+    reference = case.reference(make_params(case.shapes, via=dtype), **options)
+    for step in range(8):
+        actual = snapshot(train(ours, 1, start=step))
+        expected = snapshot(train(reference, 1, start=step, via=dtype))
+        info = torch.finfo(dtype)
+        atol = max(case.tolerance["atol"], 1e-5)
+        assert_same(actual, expected, rtol=info.eps, atol=atol, check_dtype=False)
+        with torch.no_grad():
+            for index, param in enumerate(params_of(reference)):
+                param.copy_(actual["params"][index])
+                for key, value in reference.state[param].items():
+                    if value is not None:
+                        value.copy_(actual["state"][index][key])
+    assert backends_of(ours) == {backend}
+    assert {x.dtype for x in actual["state"].get(0, {}).values() if x.ndim} <= {dtype}
+
+
+@cases.over(cases.ALL)
+@pytest.mark.parametrize("backend", ["default", "foreach", "tensor"])
+def test_capturable_keeps_the_scalar_maths_in_tensors(case, backend, monkeypatch):
+    if backend != "default":
+        monkeypatch.setenv("XLA_OPTIM_BACKEND", backend)
+
+    def missing(step):
+        return (1,) if step in (3, 4) else ()
+
+    ours = train(case.ours(make_params(case.shapes), capturable=True), 15, missing=missing)
+    reference = train(case.reference(make_params(case.shapes)), 15, missing=missing)
+    assert_same(ours, reference, **case.tolerance)
+
+
+@cases.over(cases.ALL)
+@pytest.mark.xla
+def test_scalar_maths_on_the_xla_device(case):
+    ours = train(case.ours(make_params(case.shapes, "xla"), skip_nonfinite=True), 15)
+    assert_same(ours, train(case.reference(make_params(case.shapes)), 15), **case.tolerance)
+
+
+@cases.over([case for case in cases.ONE_EACH if case.elementwise and case.name != "Lion"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("xla", marks=pytest.mark.xla), "kernel", "foreach", "tensor"]
+)
+def test_complex_parameters(case, backend, monkeypatch):
+    ours = train(build(case, backend, torch.complex64, monkeypatch), 8)
+    assert_same(ours, train(case.reference(make_params(case.shapes, dtype=torch.complex64)), 8))
+    assert backends_of(ours) == {backend}
+
+
+@cases.over([case for case in cases.IN_TORCH if case.elementwise])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("xla", marks=pytest.mark.xla), "kernel", "foreach", "tensor"]
+)
+def test_nan_and_inf_spread_as_in_torch(case, backend, monkeypatch):
+    ours = build(case, backend, torch.float32, monkeypatch)
+    reference = case.reference(make_params(case.shapes))
+    for optimizer in (ours, reference):
+        train(optimizer, 6)
+        param = params_of(optimizer)[2]
+        with torch.no_grad():
+            param.copy_(torch.tensor([1, 1, 1, 1, torch.inf, -torch.inf, torch.nan]))
+        param.grad = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, 1, 1, 1]).to(param.device)
+        optimizer.step()
+    assert_same(ours, reference, equal_nan=True)

@@ -1,0 +1,41 @@
+"""Turns a torch.optim instance into ours."""
+
+import inspect
+
+import torch
+
+from xla_optim import optimizers
+from xla_optim.optimizer import Optimizer
+
+_NOT_OFFERED = {
+    "LBFGS": "its line search and stopping tests read values back and loop on them",
+    "SparseAdam": "it needs sparse gradients, which XLA does not have",
+}
+
+
+def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
+    """Our equivalent of `optimizer`, on the same parameters, with a copy of its groups and state.
+
+    Hooks and LR schedulers stay with the original, so convert first.
+    """
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    kind = type(optimizer)
+    name = kind.__name__
+    if getattr(torch.optim, name, None) is not kind:
+        raise TypeError(
+            f"Cannot convert {kind.__module__}.{kind.__qualname__}: only torch.optim's own classes "
+            "are known. A subclass or another optimizer may compute something else."
+        )
+    if name not in optimizers.BY_NAME:
+        reason = _NOT_OFFERED.get(name, "xla_optim has no equivalent")
+        raise TypeError(f"Cannot convert {name}: {reason}")
+    ours = optimizers.BY_NAME[name]
+    accepted = inspect.signature(ours).parameters
+    defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+    converted: Optimizer = ours([dict(group) for group in optimizer.param_groups], **defaults)
+    converted.load_state_dict(optimizer.state_dict())
+    for group, original in zip(converted.param_groups, optimizer.param_groups, strict=True):
+        # Loading copies a tensor `lr`, which whoever holds it expects to stay live.
+        group.update({key: x for key, x in original.items() if isinstance(x, torch.Tensor)})
+    return converted

@@ -1,0 +1,85 @@
+"""Argument checks, with the messages that torch's have, and the pieces that rules share."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from xla_optim import ops
+from xla_optim.graph import Value
+from xla_optim.rule import Hyper, NewState, State
+
+Scalar: TypeAlias = float | Tensor
+Update: TypeAlias = tuple[Value, NewState]
+
+_TITLES = {"lr": "learning rate", "eps": "epsilon value"}
+
+
+def check_one_element(name: str, value: Scalar) -> None:
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"Tensor {name} must be 1-element")
+
+
+def check_non_negative(**values: Scalar) -> None:
+    for name, value in values.items():
+        check_one_element(name, value)
+        if not _read(value) >= 0:
+            raise ValueError(f"Invalid {_TITLES.get(name, f'{name} value')}: {value}")
+
+
+def check_bounds(*bounds: tuple[str, Scalar, str, float]) -> None:
+    for title, value, relation, bound in bounds:
+        check_one_element("lr" if title == "Learning rate" else title, value)
+        if not (_read(value) >= bound if relation == ">=" else _read(value) <= bound):
+            raise ValueError(f"{title} should be {relation} {bound} but is: {value}")
+
+
+def check_betas(betas: Sequence[Scalar]) -> None:
+    if len(betas) != 2:
+        raise ValueError(f"betas must be two numbers, not {betas}")
+    for index, beta in enumerate(betas):
+        check_one_element(f"betas[{index}]", beta)
+        if not 0 <= _read(beta) < 1:
+            raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
+
+
+def _read(value: Scalar) -> float:
+    """Compared on the host, because comparing an XLA tensor would compile a program."""
+    return value.detach().cpu().item() if isinstance(value, Tensor) else value
+
+
+def own_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's named arguments, from its `locals()`."""
+    skipped = ("self", "params", "options", "__class__")
+    return {name: value for name, value in arguments.items() if name not in skipped}
+
+
+def counted(param: Value, *keys: str) -> dict[str, Value | float]:
+    """A step counter, and a tensor of zeros for each key."""
+    return {"step": 0, **{key: ops.zeros_like(param) for key in keys}}
+
+
+def with_l2_penalty(grad: Value, param: Value, hyper: Hyper) -> Value:
+    # Without the `where`, an infinite parameter would turn a decay of zero into NaN.
+    return ops.where(hyper.weight_decay != 0, grad + hyper.weight_decay * param, grad)
+
+
+def decayed(param: Value, hyper: Hyper) -> Value:
+    return ops.where(hyper.weight_decay != 0, param * (1 - hyper.lr * hyper.weight_decay), param)
+
+
+def with_weight_decay(param: Value, grad: Value, hyper: Hyper) -> tuple[Value, Value]:
+    if hyper.decoupled_weight_decay:
+        return decayed(param, hyper), grad
+    return param, with_l2_penalty(grad, param, hyper)
+
+
+def average_of_squares(average: Value, x: Value, decay: Value) -> Value:
+    return decay * average + (1 - decay) * x * x
+
+
+def adam_moments(grad: Value, state: State, hyper: Hyper) -> tuple[Value, Value, Value]:
+    """The new `step`, `exp_avg` and `exp_avg_sq`."""
+    beta1, beta2 = hyper.betas
+    exp_avg = ops.lerp(state["exp_avg"], grad, 1 - beta1)
+    return state["step"] + 1, exp_avg, average_of_squares(state["exp_avg_sq"], grad, beta2)

@@ -1,0 +1,86 @@
+"""Adafactor."""
+
+import math
+from typing import Any
+
+import torch
+
+from xla_optim import ops
+from xla_optim.graph import Value
+from xla_optim.optimizer import Optimizer, Params
+from xla_optim.optimizers._common import (
+    Scalar,
+    Update,
+    check_bounds,
+    counted,
+    decayed,
+    own_options,
+)
+from xla_optim.rule import Hyper, NewState, Rule, State
+
+
+class AdafactorRule(Rule):
+    def init(self, param: Value, hyper: Hyper) -> NewState:
+        if param.ndim < 2:
+            return counted(param, "variance")
+        *leading, rows, columns = param.shape
+        row_var, col_var = ops.zeros((*leading, rows, 1)), ops.zeros((*leading, 1, columns))
+        return {"step": 0, "row_var": row_var, "col_var": col_var}
+
+    def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
+        eps1, eps2 = hyper.eps
+        eps1 = torch.finfo(hyper._dtype).eps if eps1 is None else eps1
+        step = state["step"] + 1
+        new, weight = {"step": step}, step**hyper.beta2_decay
+        if param.ndim < 2:
+            variance = new["variance"] = ops.lerp(state["variance"], grad * grad, weight)
+        else:
+            for key, dim in (("row_var", -1), ("col_var", -2)):
+                new[key] = ops.lerp(state[key], ops.norm(grad, dim) ** 2 / grad.shape[dim], weight)
+            row_mean = ops.maximum(ops.mean(new["row_var"], -2), eps1)
+            variance = new["row_var"] / row_mean * new["col_var"]
+        direction = grad / ops.sqrt(ops.maximum(variance, eps1 * eps1))
+        step_size = _at_least(_rms(param), eps2) * ops.minimum(hyper.lr, 1 / ops.sqrt(step))
+        step_size = step_size / _at_least(_rms(direction) / hyper.d, 1)
+        return decayed(param, hyper) - step_size * direction, new
+
+
+def _rms(x: Value) -> Value:
+    return ops.norm(x) / math.sqrt(x.numel())
+
+
+def _at_least(x: Value, floor: Value | float) -> Value:
+    """NaN gives the floor, so that as in torch one NaN element does not spread to the rest."""
+    return ops.where(x > floor, x, floor)
+
+
+class Adafactor(Optimizer):
+    """`torch.optim.Adafactor`: a second moment factored into rows and columns, and steps
+    relative to the size of the parameter.
+    """
+
+    rule = AdafactorRule()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = own_options(locals())
+        check_bounds(
+            ("Learning rate", lr, ">=", 0),
+            ("beta2_decay", beta2_decay, "<=", 0),
+            ("epsilon1", eps[0] or 0, ">=", 0),
+            ("epsilon2", eps[1], ">=", 0),
+            ("Clipping threshold d", d, ">=", 1),
+            ("weight_decay", weight_decay, ">=", 0),
+        )
+        super().__init__(params, defaults, **options)

@@ -1,0 +1,112 @@
+"""Adam and AdamW."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from xla_optim import ops
+from xla_optim.graph import Value
+from xla_optim.optimizer import Optimizer, Params
+from xla_optim.optimizers._common import (
+    Scalar,
+    Update,
+    adam_moments,
+    check_betas,
+    check_non_negative,
+    counted,
+    own_options,
+    with_weight_decay,
+)
+from xla_optim.rule import Hyper, NewState, Rule, State
+
+
+class AdamRule(Rule):
+    static = ("amsgrad", "decoupled_weight_decay")
+
+    def init(self, param: Value, hyper: Hyper) -> NewState:
+        largest = ["max_exp_avg_sq"] if hyper.amsgrad else []
+        return counted(param, "exp_avg", "exp_avg_sq", *largest)
+
+    def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
+        param, grad = with_weight_decay(param, grad, hyper)
+        step, exp_avg, exp_avg_sq = adam_moments(grad, state, hyper)
+        new = {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        if hyper.amsgrad:
+            exp_avg_sq = new["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], exp_avg_sq)
+        correction1, correction2 = (ops.bias_correction(beta, step) for beta in hyper.betas)
+        denominator = ops.sqrt(exp_avg_sq) * (1 / ops.sqrt(correction2)) + hyper.eps
+        return param - hyper.lr / correction1 * exp_avg / denominator, new
+
+
+class Adam(Optimizer):
+    """`torch.optim.Adam`: ``p -= lr * m / (sqrt(v) + eps)``, with bias-corrected moments."""
+
+    rule = AdamRule()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = own_options(locals())
+        check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
+        check_betas(betas)
+        if {isinstance(beta, Tensor) for beta in betas} == {True, False}:
+            raise ValueError("betas must be either both floats or both Tensors")
+        super().__init__(params, defaults, **options)
+        if foreach and not capturable:
+            self._refuse_tensors_with_foreach({"lr": lr, "betas[0]": betas[0]})
+
+    def _refuse_tensors_with_foreach(self, values: Mapping[str, Scalar]) -> None:
+        """torch's restriction, kept off XLA so that a script stays valid for both."""
+        if any(param.is_xla for group in self.param_groups for param in group["params"]):
+            return
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                raise ValueError(
+                    f"{name} as a Tensor is not supported for capturable=False and foreach=True"
+                )
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`: Adam after ``p *= 1 - lr * weight_decay``."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        defaults = own_options(locals())
+        # Accepted so that `AdamW(params, **optimizer.defaults)` works.
+        if not options.pop("decoupled_weight_decay", True):
+            raise ValueError("AdamW always decouples weight decay. Use Adam for an L2 penalty.")
+        super().__init__(params, decoupled_weight_decay=True, **defaults, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # As in torch, even after loading Adam's checkpoint.
+            group["decoupled_weight_decay"] = True

@@ -1,0 +1,56 @@
+"""LAMB (You et al., 2020, "Large Batch Optimization for Deep Learning")."""
+
+from typing import Any
+
+from xla_optim import ops
+from xla_optim.graph import Value
+from xla_optim.optimizer import Optimizer, Params
+from xla_optim.optimizers._common import (
+    Scalar,
+    Update,
+    adam_moments,
+    check_betas,
+    check_non_negative,
+    counted,
+    own_options,
+    with_l2_penalty,
+)
+from xla_optim.rule import Hyper, NewState, Rule, State
+
+
+class LAMBRule(Rule):
+    def init(self, param: Value, hyper: Hyper) -> NewState:
+        return counted(param, "exp_avg", "exp_avg_sq")
+
+    def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
+        step, exp_avg, exp_avg_sq = adam_moments(grad, state, hyper)
+        correction1, correction2 = (ops.bias_correction(beta, step) for beta in hyper.betas)
+        adam = exp_avg / correction1 / (ops.sqrt(exp_avg_sq / correction2) + hyper.eps)
+        direction = with_l2_penalty(adam, param, hyper)
+        param_norm, direction_norm = ops.norm(param), ops.norm(direction)
+        usable = (param_norm > 0) & (direction_norm > 0)
+        trust = ops.where(usable, param_norm, 1) / ops.where(usable, direction_norm, 1)
+        new = {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        return param - hyper.lr * trust * direction, new
+
+
+class LAMB(Optimizer):
+    """``p -= lr * u * norm(p) / norm(u)``, where ``u`` is Adam's direction plus
+    ``weight_decay * p``. The ratio is 1 where either norm is zero.
+    """
+
+    rule = LAMBRule()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 1e-2,
+        **options: Any,
+    ) -> None:
+        defaults = own_options(locals())
+        check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
+        check_betas(betas)
+        super().__init__(params, defaults, **options)

@@ -1,0 +1,46 @@
+"""Lion (Chen et al., 2023, "Symbolic Discovery of Optimization Algorithms")."""
+
+from typing import Any
+
+from xla_optim import ops
+from xla_optim.graph import Value
+from xla_optim.optimizer import Optimizer, Params
+from xla_optim.optimizers._common import (
+    Scalar,
+    Update,
+    check_betas,
+    check_non_negative,
+    decayed,
+    own_options,
+)
+from xla_optim.rule import Hyper, NewState, Rule, State
+
+
+class LionRule(Rule):
+    def init(self, param: Value, hyper: Hyper) -> NewState:
+        return {"exp_avg": ops.zeros_like(param)}
+
+    def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
+        blend, exp_avg = (ops.lerp(state["exp_avg"], grad, 1 - beta) for beta in hyper.betas)
+        return decayed(param, hyper) - hyper.lr * ops.sign(blend), {"exp_avg": exp_avg}
+
+
+class Lion(Optimizer):
+    """``p -= lr * (sign(beta1 * m + (1 - beta1) * grad) + weight_decay * p)``, where ``m`` is
+    the average of the earlier gradients with decay beta2.
+    """
+
+    rule = LionRule()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-4,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        defaults = own_options(locals())
+        check_non_negative(lr=lr, weight_decay=weight_decay)
+        check_betas(betas)
+        super().__init__(params, defaults, **options)

@@ -1,0 +1,67 @@
+"""RMSprop."""
+
+from typing import Any
+
+from xla_optim import ops
+from xla_optim.graph import Value
+from xla_optim.optimizer import Optimizer, Params
+from xla_optim.optimizers._common import (
+    Scalar,
+    Update,
+    average_of_squares,
+    check_non_negative,
+    counted,
+    own_options,
+    with_l2_penalty,
+)
+from xla_optim.rule import Hyper, NewState, Rule, State
+
+
+class RMSpropRule(Rule):
+    static = ("centered",)
+    _switches = ("momentum",)
+
+    def init(self, param: Value, hyper: Hyper) -> NewState:
+        optional = {"momentum_buffer": hyper._uses_momentum, "grad_avg": hyper.centered}
+        return counted(param, "square_avg", *(key for key, used in optional.items() if used))
+
+    def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
+        grad = with_l2_penalty(grad, param, hyper)
+        variance = average_of_squares(state["square_avg"], grad, hyper.alpha)
+        new = {"step": state["step"] + 1, "square_avg": variance}
+        if hyper.centered:
+            mean = new["grad_avg"] = ops.lerp(state["grad_avg"], grad, 1 - hyper.alpha)
+            variance = variance - mean * mean
+        direction = grad / (ops.sqrt(variance) + hyper.eps)
+        if hyper._uses_momentum:
+            active, old = hyper.momentum > 0, state["momentum_buffer"]
+            new["momentum_buffer"] = ops.where(active, hyper.momentum * old + direction, old)
+            direction = ops.where(active, new["momentum_buffer"], direction)
+        return param - hyper.lr * direction, new
+
+
+class RMSprop(Optimizer):
+    """`torch.optim.RMSprop`: ``p -= lr * grad / (sqrt(average of grad**2) + eps)``."""
+
+    rule = RMSpropRule()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = own_options(locals())
+        check_non_negative(
+            lr=lr, eps=eps, momentum=momentum, weight_decay=weight_decay, alpha=alpha
+        )
+        super().__init__(params, defaults, **options)

@@ -1,0 +1,79 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from xla_optim import ops
+from xla_optim.graph import Value
+from xla_optim.optimizer import Optimizer, Params
+from xla_optim.optimizers._common import (
+    Scalar,
+    Update,
+    check_non_negative,
+    own_options,
+    with_l2_penalty,
+)
+from xla_optim.rule import Hyper, NewState, Rule, State
+
+
+class SGDRule(Rule):
+    static = ("nesterov",)
+    _switches = ("momentum", "dampening")
+
+    def init(self, param: Value, hyper: Hyper) -> NewState:
+        if not hyper._uses_momentum:
+            return {}
+        # The first step is not dampened, so dampening needs to know which one that is.
+        step = {"step": 0} if hyper._uses_dampening else {}
+        return {"momentum_buffer": ops.zeros_like(param), **step}
+
+    def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
+        grad = with_l2_penalty(grad, param, hyper)
+        new = {}
+        if hyper._uses_momentum:
+            active, old, share = hyper.momentum != 0, state["momentum_buffer"], grad
+            if hyper._uses_dampening:
+                new["step"] = ops.where(active, state["step"] + 1, state["step"])
+                share = ops.where(state["step"] == 0, 1, 1 - hyper.dampening) * grad
+            buffer = new["momentum_buffer"] = ops.where(active, hyper.momentum * old + share, old)
+            direction = grad + hyper.momentum * buffer if hyper.nesterov else buffer
+            grad = ops.where(active, direction, grad)
+        return param - hyper.lr * grad, new
+
+    def _sparse_update(self, group: Mapping[str, Any]) -> Literal["rows", "dense"]:
+        return "dense" if group["momentum"] or group["weight_decay"] else "rows"
+
+    def _repair(self, state: dict[str, Any], expected: Mapping[str, object]) -> None:
+        if "step" not in expected:
+            return
+        if "momentum_buffer" in state:
+            state.setdefault("step", 1)
+        else:
+            state.pop("step", None)
+
+
+class SGD(Optimizer):
+    """`torch.optim.SGD`: ``p -= lr * b``, where ``b = momentum * b + (1 - dampening) * grad``."""
+
+    rule = SGDRule()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        defaults = own_options(locals())
+        check_non_negative(lr=lr, momentum=momentum, weight_decay=weight_decay)
+        if nesterov and (momentum == 0 or dampening != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        super().__init__(params, defaults, **options)

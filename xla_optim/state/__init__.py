@@ -1,0 +1,1 @@
+"""Optimizer state: how it is stored, made, checked, saved and loaded."""

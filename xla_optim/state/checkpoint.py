@@ -1,0 +1,126 @@
+"""State dicts in torch's format, both ways."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim import options, xla_runtime
+from xla_optim.batch import Batch
+from xla_optim.state.placement import host_scalar_dtype, read_scalars
+from xla_optim.state.store import Pack, Row, resolve, slots
+
+SKIPPED_STEPS = "skipped_steps"
+
+# Optimizers that have these store the same keys as others that do not.
+_TELLTALE_OPTIONS = ("amsgrad", "momentum_decay")
+
+
+def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Plain dictionaries. Tensors are the optimizer's own; scalars are copies on the CPU."""
+    exported = {key: slots(x) if isinstance(x, dict) else x for key, x in states.items()}
+    rows = [
+        (state, key, slot)
+        for state in exported.values()
+        if isinstance(state, dict)
+        for key, slot in state.items()
+        if isinstance(slot, Row)
+    ]
+    packs = list(dict.fromkeys(row.pack for _, _, row in rows))
+    launch_pending(pack.tensor for pack in packs)
+    Pack.compute_rows([pack for pack in packs if not pack.holds_scalars])
+
+    scalars = [item for item in rows if item[2].pack.holds_scalars]
+    values = read_scalars([row for _, _, row in scalars])
+    for (state, key, row), value in zip(scalars, values, strict=True):
+        stored = row.pack.tensor.dtype
+        dtype = stored if stored.is_floating_point else host_scalar_dtype([value], is_counter=True)
+        state[key] = torch.tensor(value, dtype=dtype, device="cpu")
+    for state, key, _ in rows:
+        state[key] = resolve(state[key])
+    return exported
+
+
+def launch_pending(tensors: Iterable[Tensor]) -> None:
+    """Reading a result of the step in flight would compile a part of its graph. Run it whole."""
+    on_xla = [tensor for tensor in tensors if tensor.is_xla]
+    if on_xla and xla_runtime.is_pending(on_xla):
+        for device in {tensor.device for tensor in on_xla}:
+            xla_runtime.sync(device)
+
+
+def merge_groups(
+    owner: str,
+    defaults: Mapping[str, Any],
+    groups: Sequence[dict[str, Any]],
+    state_dict: Mapping[str, Any],
+) -> list[dict[str, Any]]:
+    """The checkpoint's groups, completed from the optimizer's own."""
+    for key in ("state", "param_groups"):
+        if key not in state_dict:
+            raise ValueError(f"The state dict has no {key!r}, so it is not an optimizer's")
+    saved_groups = state_dict["param_groups"]
+    if len(saved_groups) != len(groups):
+        raise ValueError("loaded state dict has a different number of parameter groups")
+    merged = []
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        if len(saved["params"]) != len(group["params"]):
+            raise ValueError(
+                "loaded state dict contains a parameter group that doesn't match the size of "
+                f"optimizer's group: group {index} has {len(saved['params'])} parameters, not "
+                f"{len(group['params'])}"
+            )
+        problem = f"The state dict is not from {owner}: its group {index}"
+        for name in _TELLTALE_OPTIONS:
+            if name in saved and name not in defaults:
+                raise ValueError(f"{problem} has the option {name!r}")
+        for name, default in defaults.items():
+            # Flags are what later releases of torch add, and ZeRO saves only what it was given.
+            optional = name in options.DEFAULTS or isinstance(default, bool | str | None)
+            if name not in saved and not optional and state_dict["state"]:
+                raise ValueError(f"{problem} lacks the option {name!r}")
+        known = {name: group[name] for name in (*defaults, *options.DEFAULTS) if name in group}
+        # How to run is this process's choice: the checkpoint may come from another device.
+        theirs = {
+            name: value
+            for name, value in saved.items()
+            if name not in options.EXECUTION_FLAGS and name != SKIPPED_STEPS
+        }
+        merged.append(known | theirs)
+        options.check_group(merged[-1])
+    options.check_agreement(merged)
+    return merged
+
+
+def take_ownership(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
+    """Replace the checkpoint's values in the batches by ones that nobody else holds."""
+    from_xla = []
+    for batch in batches:
+        for member in batch.members:
+            held = slots(current.get(member.param, {}))
+            for key, value in member.state.items():
+                if key not in batch.program.initial:
+                    member.state[key] = _copy_extra(value, member.param)
+                elif not isinstance(value, Tensor) or value is held.get(key):
+                    pass  # torch.distributed.checkpoint loads into the tensors that we gave it.
+                elif value.is_xla:
+                    # On XLA a copy shares the buffer, which the original's next step donates.
+                    from_xla.append((member.state, key))
+                elif not member.param.is_xla:  # An upload is a copy.
+                    member.state[key] = _copy_to(value, member.param.device)
+    copies = xla_runtime.download([state[key].detach() for state, key in from_xla])
+    for (state, key), value in zip(from_xla, copies, strict=True):
+        state[key] = value
+
+
+def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.detach().to(device if tensor.ndim else tensor.device, copy=True)
+
+
+def _copy_extra(value: Any, param: Tensor) -> Any:
+    """An entry that the rule does not use is kept, on the parameter's device as in torch."""
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    return _copy_to(value.cpu() if value.is_xla else value, param.device)

@@ -1,0 +1,172 @@
+"""`optimizer.state`: torch's dictionaries, over values that may be rows of a shared tensor."""
+
+from collections import defaultdict
+from collections.abc import Callable, ItemsView, Iterator, Mapping, MutableMapping, ValuesView
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from xla_optim import xla_runtime
+
+
+class Pack:
+    """One state entry of several parameters, stacked, so that a step handles one tensor."""
+
+    def __init__(self, tensor: Tensor, *, holds_scalars: bool, uniform: bool = False) -> None:
+        self.tensor, self.holds_scalars = tensor, holds_scalars
+        self.size = len(tensor)
+        self._views: list[Tensor] | None = None
+        self.set_uniform(uniform)
+
+    @property
+    def uniform(self) -> bool:
+        """Whether all rows are known to be equal, without reading them from the device."""
+        return self._uniform_at == self.tensor._version
+
+    def set_uniform(self, uniform: bool) -> None:
+        self._uniform_at = self.tensor._version if uniform else None
+
+    def row(self, index: int) -> Tensor:
+        """A view, which edits the pack and sees its later updates."""
+        if self._views is None:
+            if self.tensor.is_xla and not xla_runtime.is_pending([self.tensor]):
+                Pack.compute_rows([self])
+            else:
+                return self.tensor[index]
+        assert self._views is not None
+        return self._views[index]
+
+    @staticmethod
+    def compute_rows(packs: "list[Pack]") -> None:
+        """Run one small XLA program for all views, which would else join the training graph."""
+        views = []
+        for pack in packs:
+            pack._views = pack._views or [pack.tensor[i] for i in range(pack.size)]
+            views.extend(pack._views)
+        if views and xla_runtime.is_pending(views):
+            xla_runtime.compute(views)
+
+    def release_rows(self) -> None:
+        self._views = None
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    pack: Pack
+    index: int
+
+
+def resolve(slot: Any) -> Any:
+    return slot.pack.row(slot.index) if type(slot) is Row else slot
+
+
+class Changes:
+    """Counts assignments and deletions. Shared downwards, so the store has no reference cycle."""
+
+    count = 0
+
+
+def _counted(method: Callable[..., Any]) -> Any:
+    def counted(self: "ParamState | StateStore", *args: Any, **kwargs: Any) -> Any:
+        self.changes.count += 1
+        return method(self, *args, **kwargs)
+
+    return counted
+
+
+class ParamState(dict[Any, Any]):
+    """One parameter's state. Rows become tensors on the way out."""
+
+    __slots__ = ("changes",)
+
+    def __init__(self, changes: Changes, slots: Mapping[Any, Any]) -> None:
+        super().__init__(slots)
+        self.changes = changes
+
+    def __getitem__(self, key: Any) -> Any:
+        return resolve(super().__getitem__(key))
+
+    def __iter__(self) -> Iterator[Any]:
+        # Defining this makes `dict(state)` and `**state` go through `__getitem__`.
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return ItemsView(self)
+
+    def values(self) -> Any:
+        return ValuesView(self)
+
+    def copy(self) -> dict[Any, Any]:
+        return dict(self.items())
+
+    def __reduce__(self) -> Any:
+        return dict, (), None, None, iter(self.items())
+
+    def __eq__(self, other: object) -> bool:
+        return self.copy() == (other.copy() if isinstance(other, ParamState) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return resolve(super().get(key, default))
+
+    def pop(self, *args: Any) -> Any:
+        self.changes.count += 1
+        return resolve(super().pop(*args))
+
+    def popitem(self) -> tuple[Any, Any]:
+        self.changes.count += 1
+        key, slot = super().popitem()
+        return key, resolve(slot)
+
+    setdefault: Any = MutableMapping.setdefault
+    __setitem__ = _counted(dict.__setitem__)
+    __delitem__ = _counted(dict.__delitem__)
+    __ior__ = _counted(dict.__ior__)
+    clear = _counted(dict.clear)
+    update = _counted(dict.update)
+
+
+def slots(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A copy of one parameter's state in which rows stay rows."""
+    return dict(dict.items(state)) if isinstance(state, ParamState) else dict(state)
+
+
+class StateStore(defaultdict[Any, Any]):
+    def __init__(self, states: Mapping[Any, Any]) -> None:
+        super().__init__(dict, states)
+        self.changes = Changes()
+
+    def __missing__(self, param: Any) -> ParamState:
+        return dict.setdefault(self, param, ParamState(self.changes, {}))  # type: ignore[no-any-return]
+
+    def write(self, param: Tensor, new_slots: Mapping[Any, Any]) -> None:
+        """Replace a parameter's state, in the dictionary that users may already hold."""
+        state = self.get(param)
+        if isinstance(state, ParamState) and state.changes is self.changes:
+            state.clear()
+            state.update(new_slots)
+        elif new_slots or state is not None:
+            self[param] = ParamState(self.changes, new_slots)
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self)
+
+    __copy__ = copy
+
+    def __reduce__(self) -> Any:
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+    __setitem__ = _counted(dict.__setitem__)
+    __delitem__ = _counted(dict.__delitem__)
+    __ior__ = _counted(dict.__ior__)
+    clear = _counted(dict.clear)
+    update = _counted(dict.update)
+    pop = _counted(dict.pop)
+    popitem = _counted(dict.popitem)
+    setdefault = _counted(dict.setdefault)

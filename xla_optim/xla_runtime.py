@@ -1,0 +1,278 @@
+"""The only module that touches torch_xla's private API or tells its versions apart.
+
+torch_xla is imported on first use, so importing this module starts nothing.
+"""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Op: TypeAlias = Any
+Computation: TypeAlias = Any
+
+_FUNCTIONALIZE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)  # type: ignore[attr-defined]
+
+_TYPE_NAMES = {
+    torch.bool: "pred",
+    torch.int32: "s32",
+    torch.int64: "s64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.complex64: "c64",
+    torch.complex128: "c128",
+}
+_DTYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
+
+
+def installed_version() -> str | None:
+    if importlib.util.find_spec("torch_xla") is None:
+        return None
+    try:
+        return importlib.metadata.version("torch_xla")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def version_mismatch() -> str | None:
+    """What to tell the user if torch_xla was built for another release of torch."""
+    version = installed_version()
+    if version is None or version.split(".")[:2] == torch.__version__.split(".")[:2]:
+        return None
+    wanted = ".".join(version.split(".")[:2])
+    return (
+        f"torch {torch.__version__} and torch_xla {version} do not match: torch_xla only works "
+        f"with the torch release it was built for. Run `pip install 'torch=={wanted}.*'`, or "
+        "install the torch_xla that matches your torch."
+    )
+
+
+def is_imported() -> bool:
+    return "torch_xla" in sys.modules
+
+
+@functools.cache
+def _bindings() -> Any:
+    if mismatch := version_mismatch():
+        raise RuntimeError(mismatch)
+    import torch_xla
+
+    return torch_xla._XLAC
+
+
+def default_device() -> torch.device:
+    return torch.device(_bindings()._xla_get_default_device())
+
+
+def hardware() -> str:
+    """The kind of the default device, such as "TPU". Starts the runtime."""
+    return str(_bindings()._xla_real_devices([str(default_device())])[0]).split(":")[0]
+
+
+class Builder:
+    """Builds one XLA computation. `xla_builder.Op` lacks ops that the bindings have."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._builder = _bindings()._xla_op_create_builder(name)
+        self._create = _bindings()._xla_op_create
+        self._parameters = 0
+
+    def parameter(self, dtype: torch.dtype, shape: Sequence[int]) -> Op:
+        self._parameters += 1
+        return _bindings()._xla_op_param(self._builder, self._parameters - 1, _shape(dtype, shape))
+
+    def op(self, name: str, *operands: Op, **attributes: Any) -> Op:
+        return self._create(self._builder, name, operands, attributes)
+
+    def constant(self, value: Any, dtype: torch.dtype) -> Op:
+        return self.op("Constant", value=torch.tensor(value, dtype=dtype, device="cpu"))
+
+    def convert(self, x: Op, dtype: torch.dtype) -> Op:
+        return self.op("Convert", x, to_type=_TYPE_NAMES[dtype])
+
+    def bitcast(self, x: Op, dtype: torch.dtype) -> Op:
+        return self.op("BitcastConvert", x, to_type=_TYPE_NAMES[dtype])
+
+    def shift_right(self, x: Op, bits: Op) -> Op:
+        return self.op("ShifRight", x, bits)  # The binding's own spelling.
+
+    def iota(self, shape: Sequence[int], dim: int) -> Op:
+        return self.op("Iota", shape=_shape(torch.int32, shape), iota_dimension=dim)
+
+    def reduce(self, x: Op, combine: str, dtype: torch.dtype, dims: Sequence[int]) -> Op:
+        """Combines along `dims`, starting from zero."""
+        combiner = _combiner(combine, dtype)
+        return self.op(
+            "Reduce", x, self.constant(0, dtype), computation=combiner, dimensions=list(dims)
+        )
+
+    def build(self, root: Op) -> Computation:
+        return _bindings()._xla_op_build(self._name, root)
+
+
+@functools.cache
+def _combiner(op: str, dtype: torch.dtype) -> Computation:
+    builder = Builder(op.lower())
+    return builder.build(builder.op(op, builder.parameter(dtype, ()), builder.parameter(dtype, ())))
+
+
+def _shape(dtype: torch.dtype, sizes: Sequence[int]) -> dict[str, Any]:
+    return {"type": _TYPE_NAMES[dtype], "sizes": tuple(sizes)}
+
+
+def device_type(tensor: Tensor) -> tuple[torch.dtype, tuple[int, ...]]:
+    """The dtype and shape on the device, where XLA_USE_BF16 or a TPU may narrow the dtype."""
+    shape = _bindings()._xla_op_tensor_shape(tensor, "")
+    return _DTYPES[shape["type"]], tuple(shape["sizes"])
+
+
+def call(name: str, computation: Computation, inputs: list[Tensor]) -> list[Tensor]:
+    """Record the computation as one IR node, and return its results."""
+    return list(_bindings()._xla_user_computation(name, inputs, computation))
+
+
+def update(
+    name: str,
+    computation: Computation,
+    params: list[Tensor],
+    state: list[Tensor],
+    other_inputs: list[Tensor],
+) -> None:
+    """Record one IR node whose results take over the buffers of `params` and `state`."""
+    # Without the Functionalize key the results are bare XLA tensors, which cost half as much.
+    with (
+        torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        results = _bindings()._xla_user_computation(
+            name, [*params, *state, *other_inputs], computation
+        )
+        _copy_into(params, results[: len(params)])
+        _replace(state, results[len(params) :])
+
+
+def _copy_into(targets: list[Tensor], results: list[Tensor]) -> None:
+    """The cheapest commit. The XLA tensor under each wrapper keeps its id and its sharding."""
+    wrappers = list(filter(is_functional, targets))
+    if len(wrappers) == len(targets):
+        bare = list(map(torch._from_functional_tensor, targets))
+    else:
+        bare = [torch._from_functional_tensor(t) if is_functional(t) else t for t in targets]
+    torch._foreach_copy_(bare, results)
+    for wrapper in wrappers:
+        torch._functionalize_commit_update(wrapper)  # Views of it see the update.
+
+
+def _replace(targets: list[Tensor], results: list[Tensor]) -> None:
+    """Gives each target a new id. A graph's outputs are ordered by id, and state is made after
+    the first loss but before the second, so keeping its ids would cost a second compile.
+    """
+    donate_buffer = torch.ops.aten._propagate_xla_data.default._op
+    for target, result in zip(targets, results, strict=True):
+        if is_functional(target):
+            donate_buffer(torch._from_functional_tensor(target), result)
+            torch._functionalize_replace(target, result)
+            torch._functionalize_commit_update(target)
+        else:
+            target.copy_(result)
+
+
+is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor as device data. `Tensor.to` would turn a 0-d zero or one into a constant."""
+    uploaded: Tensor = _bindings()._xla_tensors_from_aten([tensor.detach()], [str(device)])[0]
+    return uploaded
+
+
+def download(tensors: list[Tensor]) -> list[Tensor]:
+    """CPU copies, in one transfer."""
+    return list(_bindings()._xla_get_cpu_tensors(tensors)) if tensors else []
+
+
+def is_pending(tensors: list[Tensor]) -> bool:
+    """Whether any of them has yet to be computed."""
+    return any(_bindings()._check_tensor_need_materialization(tensors))
+
+
+def compute(tensors: list[Tensor]) -> None:
+    """Turn these tensors, and no others, into device data."""
+    _bindings()._xla_sync_multi(tensors, devices=[], wait=False, sync_xla_data=True)
+
+
+def sync(device: torch.device) -> None:
+    """Launch everything pending, as `torch_xla.sync()` does, but leave step closures queued."""
+    bindings = _bindings()
+    bindings._xla_step_marker(str(device), [], wait=False, reset_scope=False)
+    bindings._set_all_reduce_token(str(device), None)
+
+
+def is_eager() -> bool:
+    return bool(_bindings()._get_use_eager_mode())
+
+
+@contextlib.contextmanager
+def one_execution(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Record lazily, then launch. Eager mode would run the update once for each of its outputs."""
+    eager = is_eager()
+    _bindings()._set_use_eager_mode(False)
+    try:
+        yield
+        for device in devices:
+            sync(device)
+    finally:
+        _bindings()._set_use_eager_mode(eager)
+
+
+def is_spmd() -> bool:
+    import torch_xla.runtime
+
+    return bool(torch_xla.runtime.is_spmd())
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return "devices=" in _bindings()._get_xla_sharding_spec(tensor)
+
+
+def upload_like(tensor: Tensor, param: Tensor) -> Tensor:
+    """A CPU tensor on `param`'s device, sharded like it along every dimension that they share."""
+    if tensor.ndim != param.ndim or not is_sharded(param):
+        return upload(tensor, param.device)
+    from torch_xla.distributed import spmd
+
+    tiles, device_ids = _parse_tiling(_bindings()._get_xla_sharding_spec(param))
+    axes = tuple(
+        dim if size == param.shape[dim] and tiles[dim] > 1 else None
+        for dim, size in enumerate(tensor.shape)
+    )
+    # Under SPMD `to` defers the transfer, so each device only ever receives its own shard.
+    uploaded = tensor.to(param.device)
+    spmd.mark_sharding(uploaded, spmd.Mesh(device_ids, tiles), axes)
+    return uploaded
+
+
+def _parse_tiling(spec: str) -> tuple[tuple[int, ...], "np.ndarray[Any, Any]"]:
+    """Reads `{devices=[2,2]0,1,2,3}`, or the same as a reshaped range: `[2,2]<=[2,2]T(1,0)`."""
+    match = re.search(r"devices=\[(.+?)\](?:<=\[(.+?)\](?:T\((.+?)\))?|([\d,]+))", spec)
+    if match is None:
+        raise RuntimeError(f"Cannot shard optimizer state like a parameter sharded as {spec}")
+    tiles, shape, order, listed = (
+        tuple(map(int, text.split(","))) if text else () for text in match.groups()
+    )
+    if listed:
+        return tiles, np.array(listed)
+    return tiles, np.arange(np.prod(shape)).reshape(shape).transpose(
+        order or range(len(shape))
+    ).ravel()

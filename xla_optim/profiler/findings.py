@@ -76,7 +76,7 @@ def _meta_findings(ranking: list[RankedOp], steps: list[int]) -> list[Finding]:
         f"optimizer's ops, most of all in {', '.join(entry.op.name for entry in worst)}"
     )
     op, optimizer, site = worst[0]
-    tally = Tally(round(op.calls), first_steps=steps)
+    tally = Tally(op.calls, first_steps=steps)
     return [_finding("tracing", message, remedies.for_meta_references(optimizer), site, tally)]
 
 

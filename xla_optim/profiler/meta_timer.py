@@ -1,5 +1,6 @@
 """Times the Python kernels that run inside one torch op: meta references and decompositions."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -31,6 +32,9 @@ class MetaTimer:
         return sys.getprofile() is None
 
     def run(self, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # A collection would be charged to the op, and its finalizers taken for kernels.
+        collecting = gc.isenabled()
+        gc.disable()
         self._running = self.available()
         if self._running:
             sys.setprofile(self._on_event)
@@ -42,6 +46,8 @@ class MetaTimer:
             if self._running:
                 self._running = False
                 sys.setprofile(None)
+            if collecting:
+                gc.enable()
 
     def _on_event(self, frame: FrameType, event: str, _: object) -> None:
         if event.startswith("c_"):

@@ -145,7 +145,7 @@ def _ops(report: Report) -> str:
         f'<td class="bar"><i class="meta" style="width:{op.meta_ms / slowest:.1%}"></i>'
         f'<i class="rest" style="width:{(op.total_ms - op.meta_ms) / slowest * 0.99:.1%}"></i></td>'
         f"<td>{text.milliseconds(op.total_ms)}</td><td>{text.milliseconds(op.meta_ms)}</td>"
-        f'<td>{op.calls:,.0f}</td><td class="where"><code>{escape(op.where)}</code></td></tr>'
+        f'<td>{op.calls:,}</td><td class="where"><code>{escape(op.where)}</code></td></tr>'
         for op in report.ops[:_LISTED_OPS]
     )
     return (

@@ -1,7 +1,5 @@
 """The advice that goes with each kind of finding."""
 
-import torch
-
 import xla_optim
 
 CLIPPING = (
@@ -48,15 +46,15 @@ def qualified_name(optimizer: type) -> str:
 
 def for_optimizer(optimizer: type) -> str:
     """What to do about any fault inside the `step()` of this class."""
-    ours = _our_class_named_like(optimizer)
-    if ours is optimizer:
+    if issubclass(optimizer, xla_optim.Optimizer):
         return (
-            "Check this optimizer's hooks, and that XLA_OPTIM_BACKEND is unset; otherwise "
-            "please report it as a bug in xla_optim."
+            "Check this optimizer's hooks and overrides, and that XLA_OPTIM_BACKEND is unset; "
+            "otherwise please report it as a bug in xla_optim."
         )
+    ours = _our_class_named_like(optimizer)
     if ours is None:
         return (
-            "Write the update as an xla_optim.Optimizer rule, which is traced once, and make "
+            "Write the update as an xla_optim.Rule, which is traced once, and make "
             "decisions on values with xla_optim.ops.where."
         )
     if qualified_name(optimizer).startswith("torch.optim."):
@@ -83,21 +81,21 @@ def for_fallback(shape_from_data: bool, optimizer: type | None) -> str:
 
 
 def for_recompile(reason: str, optimizer: type | None) -> str:
-    if reason == "hyperparameter" and optimizer and _our_class_named_like(optimizer) is optimizer:
+    if reason == "hyperparameter" and optimizer and issubclass(optimizer, xla_optim.Optimizer):
         return _RECOMPILES["unknown"]
     return for_optimizer(optimizer) if optimizer else _RECOMPILES[reason]
 
 
 def for_repeated_compiles(optimizer: type) -> str:
     advice = "Look for shapes, Python numbers or branches that vary between steps."
-    if _our_class_named_like(optimizer) is optimizer:
+    if issubclass(optimizer, xla_optim.Optimizer):
         return advice
     return f"{advice} If they are in the optimizer: {for_optimizer(optimizer)}"
 
 
 def _our_class_named_like(optimizer: type) -> type | None:
     for name, value in vars(xla_optim).items():
-        is_optimizer = isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
+        is_optimizer = isinstance(value, type) and issubclass(value, xla_optim.Optimizer)
         if is_optimizer and name != "Optimizer" and name.lower() == optimizer.__name__.lower():
             return value  # type: ignore[no-any-return]
     return None

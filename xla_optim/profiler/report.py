@@ -35,7 +35,7 @@ class Op:
     """One torch op inside `optimizer.step()`, per step, with the line where it costs most."""
 
     name: str
-    calls: float
+    calls: int
     total_ms: float
     meta_ms: float
     where: str

@@ -103,7 +103,7 @@ def _time_table(report: Report) -> Table:
 
 def _op_table(report: Report) -> Table:
     return [["Optimizer ops (probed)", "calls", "ms", "meta ms", "slowest at"]] + [
-        [op.name, f"{op.calls:,.0f}", milliseconds(op.total_ms), milliseconds(op.meta_ms), op.where]
+        [op.name, f"{op.calls:,}", milliseconds(op.total_ms), milliseconds(op.meta_ms), op.where]
         for op in report.ops[:_LISTED_OPS]
     ]
 

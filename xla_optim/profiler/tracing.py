@@ -1,4 +1,4 @@
-"""Ranks the optimizer's ops by tracing time, over all probed steps."""
+"""Ranks the optimizer's ops by tracing time, each from the probed step where it ran fastest."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,8 @@ class TracingTimes:
         self.steps.append(probe.step)
         self.clipping = probe.clipping or self.clipping
         for key, timing in probe.optimizer_ops.items():
-            self._ops.setdefault(key, OpTime()).add(timing)
+            # The minimum, since a busy machine only ever adds time.
+            self._ops[key] = min(timing, self._ops.get(key, timing), key=lambda op: op.seconds)
 
     def ranking(self) -> list[RankedOp]:
         sums: dict[str, tuple[OpTime, type, Site | None]] = {}
@@ -38,9 +39,9 @@ class TracingTimes:
         for name, (total, optimizer, site) in sums.items():
             op = Op(
                 name,
-                calls=total.calls / len(self.steps),
-                total_ms=total.seconds * 1e3 / len(self.steps),
-                meta_ms=total.meta_seconds * 1e3 / len(self.steps),
+                calls=total.calls,
+                total_ms=total.seconds * 1e3,
+                meta_ms=total.meta_seconds * 1e3,
                 where=site.innermost() if site else "",
             )
             ranked.append(RankedOp(op, optimizer, site))

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -71,19 +72,16 @@ class _Watch:
         self._compiles: int | None = None
         self._compiling_steps: deque[int] = deque(maxlen=_COMPILING_STEPS)
         self._fetches: int | None = None
-        self._suspect = False
-        self._reading_steps = 0
         self._meter: Meter | None = None
         self._found: Counter[str] = Counter()
+        self._has_read = False
 
     def before_step(self) -> None:
         self._stepping = True
-        self._found.clear()
-        number = self._steps + 1
         # `.cpu()` moves no cheap counter of its own, so audits go on, ever more rarely.
-        audit = self._suspect or number & (number - 1) == 0
-        self._suspect = False
-        self._meter = Meter() if audit else None
+        if self._found or self._steps & (self._steps + 1) == 0:
+            self._found.clear()
+            self._meter = Meter()
         self._fetches = self._count("xla::_to_cpu")
 
     def excluding(self, closure: Closure) -> Closure:
@@ -104,20 +102,19 @@ class _Watch:
         self._stepping = False
         self._steps += 1
         self._collect()
-        if self._suspect:
-            self._reading_steps += 1
+        self._meter = None
+        if self._found:
             # Once is fine: making or loading state may read.
-            if self._reading_steps > 1 and self._found:
+            if self._has_read:
                 found = " and ".join(plural(n, noun) for noun, n in self._found.most_common(3))
-                return (
-                    f"step {self._steps} waited for the device, for {found}. "
-                    + remedies.for_optimizer(optimizer)
-                )
+                remedy = remedies.for_optimizer(optimizer)
+                return f"step {self._steps} waited for the device, for {found}. {remedy}"
+            self._has_read = True
 
         compiles, before = self._count("UncachedCompile"), self._compiles
         self._compiles = compiles
         # A step's graph compiles at its sync, so it shows here one step later.
-        if compiles and compiles != before and self._steps > DEFAULT_WARMUP + 1:
+        if compiles != before and compiles and self._steps > DEFAULT_WARMUP + 1:
             recent = self._compiling_steps
             recent.append(self._steps)
             if len(recent) == _COMPILING_STEPS and recent[-1] - recent[0] < _WINDOW:
@@ -129,35 +126,37 @@ class _Watch:
         return None
 
     def _collect(self) -> None:
-        self._suspect |= self._count("xla::_to_cpu") != self._fetches
         if self._meter is not None:
             events = self._meter.read()
             self._found += Counter({"host read": events.host_reads})
             self._found += Counter({f"{op} CPU fallback": n for op, n in events.fallbacks.items()})
-            self._suspect |= bool(self._found)
+        elif (fetches := self._count("xla::_to_cpu")) != self._fetches:
+            self._found += Counter({"read-back": (fetches or 0) - (self._fetches or 0)})
 
 
-_watches = weakref.WeakKeyDictionary[torch.optim.Optimizer, _Watch]()
+# By id, because a weak dictionary would add a good part to the cost of a step.
+_watches: dict[int, _Watch] = {}
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> StepArguments | None:
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return None
-    state = _watches.get(optimizer)
+    state = _watches.get(id(optimizer))
     if state is None:
         if (metrics := xla_metrics()) is None:
             return None
-        state = _watches[optimizer] = _Watch(metrics)
+        state = _watches[id(optimizer)] = _Watch(metrics)
+        weakref.finalize(optimizer, _watches.pop, id(optimizer))
     if state.warned:
         return None
     state.before_step()
-    return around_closure(args, kwargs, state.excluding)
+    return around_closure(args, kwargs, state.excluding) if kwargs or len(args) > 1 else None
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return
-    state = _watches.get(optimizer)
+    state = _watches.get(id(optimizer))
     if state is not None and (problem := state.after_step(type(optimizer))):
         state.warned = True
         if trains_on_xla(optimizer):

@@ -16,6 +16,7 @@ from xla_optim.state import validation
 from xla_optim.state.store import slots
 from xla_optim.tracing.program import Program, trace
 from xla_optim.tracing.settings import Structure
+from xla_optim.xla_runtime import is_xla
 
 Groups = Sequence[dict[str, Any]]
 
@@ -47,7 +48,7 @@ def program_for(
             f"{param.dtype}"
         )
     # XLA has no CUDA graphs, and is faster with the counts on the host.
-    capturable = options.get(group, "capturable") and not param.is_xla
+    capturable = options.get(group, "capturable") and not is_xla(param)
     on_device = bool(capturable or options.get(group, "differentiable"))
     dtype = param.dtype.to_real()
     program = trace(rule, structure, dtype, tuple(param.shape), scalars_on_device=on_device)
@@ -78,7 +79,7 @@ def make_batches(
     programs: dict[object, Program] = {}
     for entry, grad in chosen:
         group, param = groups[entry.group], entry.param
-        form = (entry.group, param.dtype, param.shape, param.is_xla)
+        form = (entry.group, param.dtype, param.shape, is_xla(param))
         if form not in programs:
             programs[form] = program_for(owner, rule, group, structures[entry.group], entry)
         program, traits = programs[form], Traits.of(param, grad)
@@ -89,7 +90,7 @@ def make_batches(
 
         key = (entry.group, program, traits)
         batch = open_batches.get(key)
-        if batch is None or (param.is_xla and len(batch.members) == xla.MAX_PARAMS):
+        if batch is None or (is_xla(param) and len(batch.members) == xla.MAX_PARAMS):
             backend, reason = choose(program, traits, compiling=compiling)
             batch = Batch(entry.group, program, param.device, param.dtype, backend, reason)
             batches.append(batch)
@@ -115,7 +116,7 @@ def _check_gradient(
     owner: str, rule: Rule, group: Mapping[str, Any], entry: Entry, grad: Tensor
 ) -> None:
     if grad.layout is not torch.strided:
-        if entry.param.is_xla:
+        if is_xla(entry.param):
             raise RuntimeError(
                 f"XLA does not support sparse gradients, and {entry.label} has one. Build the "
                 "embedding with sparse=False."

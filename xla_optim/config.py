@@ -16,15 +16,15 @@ BACKENDS = ("xla", "aten", "kernel", "foreach", "tensor")
 _BACKEND = "XLA_OPTIM_BACKEND"
 _CACHE_DIR = "XLA_OPTIM_CACHE_DIR"
 _WATCH = "XLA_OPTIM_WATCH"
-_SHIM_SWITCH = "TORCH_DISABLE_FUNCTIONALIZATION_META_REF"
-_TORCH_SWITCH = "TORCH_DISABLE_FUNCTIONALIZATION_META_REFERENCE"
-_XLA_SWITCH = "XLA_DISABLE_FUNCTIONALIZATION"
+SHIM_SWITCH = "TORCH_DISABLE_FUNCTIONALIZATION_META_REF"
+TORCH_SWITCH = "TORCH_DISABLE_FUNCTIONALIZATION_META_REFERENCE"
+XLA_SWITCH = "XLA_DISABLE_FUNCTIONALIZATION"
 _COMPILER = "CXX"
 _CACHE_HOME = "XDG_CACHE_HOME"
 
 _PREFIX = "XLA_OPTIM_"
 _PREFIXED = (_BACKEND, _CACHE_DIR, _WATCH)
-VARIABLES = (*_PREFIXED, _SHIM_SWITCH, _TORCH_SWITCH, _XLA_SWITCH, _COMPILER, _CACHE_HOME)
+VARIABLES = (*_PREFIXED, SHIM_SWITCH, TORCH_SWITCH, XLA_SWITCH, _COMPILER, _CACHE_HOME)
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
@@ -43,8 +43,8 @@ def watch() -> bool:
 
 def shim() -> bool:
     """Whether the functionalization shim is on for the whole process."""
-    requested = _boolean(_SHIM_SWITCH)
-    stand_in = None if _torch_has_own_switch() else _boolean(_TORCH_SWITCH)
+    requested = _boolean(SHIM_SWITCH)
+    stand_in = None if torch_has_own_switch() else _boolean(TORCH_SWITCH)
     return bool(stand_in if requested is None else requested)
 
 
@@ -82,15 +82,15 @@ def settings() -> dict[str, str]:
 
 def unsafe_switches() -> list[str]:
     """One message for each switch in force that buys tracing speed with correctness."""
-    remedy = f"Unset it and set {_SHIM_SWITCH}=1, which keeps the checks."
+    remedy = f"Unset it and set {SHIM_SWITCH}=1, which keeps the checks."
     messages = []
-    if _xla_reads_as_true(os.environ.get(_XLA_SWITCH, "")):
+    if _xla_reads_as_true(os.environ.get(XLA_SWITCH, "")):
         messages.append(
-            f"{_XLA_SWITCH} turns functionalization off, which breaks some models. {remedy}"
+            f"{XLA_SWITCH} turns functionalization off, which breaks some models. {remedy}"
         )
-    if _torch_has_own_switch() and os.environ.get(_TORCH_SWITCH) == "1":
+    if torch_has_own_switch() and os.environ.get(TORCH_SWITCH) == "1":
         messages.append(
-            f"{_TORCH_SWITCH} drops the shape and dtype checks of in-place ops, so a mistake "
+            f"{TORCH_SWITCH} drops the shape and dtype checks of in-place ops, so a mistake "
             f"gives a wrong tensor instead of an error. {remedy}"
         )
     return messages
@@ -107,11 +107,11 @@ def check_environment() -> None:
                 f"{name} is not a setting of xla_optim. Did you mean {_nearest(name)}?",
                 stacklevel=2,
             )
-    value = os.environ.get(_TORCH_SWITCH, "")
-    if _torch_has_own_switch() and value != "1" and value.strip().lower() in _TRUE:
+    value = os.environ.get(TORCH_SWITCH, "")
+    if torch_has_own_switch() and value != "1" and value.strip().lower() in _TRUE:
         warnings.warn(
-            f"{_TORCH_SWITCH}={value!r} has no effect: torch {torch.__version__} reads this "
-            f"variable itself and accepts only 1. Did you mean {_SHIM_SWITCH}=1?",
+            f"{TORCH_SWITCH}={value!r} has no effect: torch {torch.__version__} reads this "
+            f"variable itself and accepts only 1. Did you mean {SHIM_SWITCH}=1?",
             stacklevel=2,
         )
 
@@ -141,7 +141,7 @@ def _nearest(name: str) -> str:
     return _PREFIX + difflib.get_close_matches(typed, suffixes, n=1, cutoff=0)[0]
 
 
-def _torch_has_own_switch() -> bool:
+def torch_has_own_switch() -> bool:
     return torch_release() >= (2, 7)
 
 

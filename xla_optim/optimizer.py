@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from xla_optim import batching, config, options
 from xla_optim.backends.compiled import Work
@@ -42,11 +43,11 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
         if not isinstance(getattr(self, "rule", None), Rule):
             raise TypeError(f"{type(self).__name__}.rule must be an instance of xla_optim.Rule")
-        super().__init__(params, options.merge(type(self).__name__, defaults, keywords))  # type: ignore[arg-type]
+        super().__init__(params, options.merge(type(self).__name__, defaults, keywords))
         self._stepper = self._new_stepper()
         self.state = self._store()
 
-    def step(  # type: ignore[override]
+    def step(
         self, closure: Callable[[], Any] | None = None, found_inf: Tensor | None = None
     ) -> Any:
         """Update every parameter that has a gradient, unless `found_inf` is non-zero."""
@@ -214,19 +215,15 @@ def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, An
     return {"param_names": names} if names else {}
 
 
-def _outside_dynamo(function: Callable[..., Any], *, recursive: bool) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without importing dynamo until it is in use."""
-    return torch._disable_dynamo(function, recursive)
-
-
-@functools.partial(_outside_dynamo, recursive=True)
+# `torch.compiler.disable` would import dynamo now. This waits until the first call.
+@functools.partial(_disable_dynamo, recursive=True)
 def _plan_under_compile(
     optimizer: Optimizer, found_inf: Tensor | None
 ) -> tuple[Callable[[list[Work]], None], list[Work]]:
     return optimizer._stepper.finish, optimizer._update(found_inf, compiling=True)
 
 
-@functools.partial(_outside_dynamo, recursive=False)
+@functools.partial(_disable_dynamo, recursive=False)
 def _step_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> None:
     """Dynamo skips this frame, and compiles `finish` as a frame of its own."""
     finish, works = _plan_under_compile(optimizer, found_inf)

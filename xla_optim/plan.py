@@ -1,7 +1,7 @@
 """Everything about a step that stays the same from one step to the next."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -17,7 +17,11 @@ from xla_optim.backends.tensor import TensorRunner
 from xla_optim.batch import Batch
 from xla_optim.batching import Groups
 
-_RUNNERS = {"aten": AtenRunner, "kernel": KernelRunner, "foreach": ForeachRunner}
+_RUNNERS: dict[str, Callable[[Batch, Grads], Runner]] = {
+    "aten": AtenRunner,
+    "kernel": KernelRunner,
+    "foreach": ForeachRunner,
+}
 
 
 class Plan:

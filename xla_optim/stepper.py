@@ -22,6 +22,7 @@ from xla_optim.state.store import StateStore
 from xla_optim.tracing import settings
 from xla_optim.tracing.settings import Settings
 from xla_optim.tracing.stages import GRAD_NORM, GRAD_SCALE
+from xla_optim.xla_runtime import is_xla
 
 # These reach a program through the gate instead, or not at all.
 _UNTRACED = frozenset({"grad_norm_type", "skip_nonfinite"})
@@ -151,7 +152,7 @@ class Stepper:
 
         self.grad_norm = results.get(GRAD_NORM)
         if SKIPPED in results and self.skipped is not None:
-            if self.skipped.is_xla:
+            if is_xla(self.skipped):
                 self.skipped = results[SKIPPED]
             else:
                 self.skipped.copy_(results[SKIPPED])  # In place, for CUDA graphs.

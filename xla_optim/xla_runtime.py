@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from torch import Tensor
 Op: TypeAlias = Any
 Computation: TypeAlias = Any
 
-_FUNCTIONALIZE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)  # type: ignore[attr-defined]
+_FUNCTIONALIZE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
 
 _TYPE_NAMES = {
     torch.bool: "pred",
@@ -55,6 +56,10 @@ def version_mismatch() -> str | None:
         f"with the torch release it was built for. Run `pip install 'torch=={wanted}.*'`, or "
         "install the torch_xla that matches your torch."
     )
+
+
+# torch's type stubs lack this attribute, which is several times cheaper than `device.type`.
+is_xla: Callable[[Tensor], bool] = operator.attrgetter("is_xla")
 
 
 def is_imported() -> bool:
@@ -217,6 +222,11 @@ def sync(device: torch.device) -> None:
     bindings = _bindings()
     bindings._xla_step_marker(str(device), [], wait=False, reset_scope=False)
     bindings._set_all_reduce_token(str(device), None)
+
+
+def count_graph_inputs(tensors: list[Tensor]) -> int:
+    """How many device buffers the pending graph of `tensors` reads."""
+    return len(_bindings()._get_tensors_xla_device_data_node(tensors)[0])
 
 
 def is_eager() -> bool:

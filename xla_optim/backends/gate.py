@@ -93,7 +93,7 @@ class Gate:
         return tensor if tensor.device == self.device else tensor.to(self.device)
 
     def _norm(self, grads: list[Tensor], device: torch.device | str) -> Tensor:
-        order, dtype = self._spec.norm_type, self._dtype
+        order, dtype = self._spec.norm_type or 2, self._dtype
         norms = [torch.zeros(1, dtype=dtype, device=device)]
         alike: dict[object, list[Tensor]] = defaultdict(list)
         for grad in grads:

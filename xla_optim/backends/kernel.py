@@ -14,7 +14,10 @@ from xla_optim.backends.scalars import ScalarStage
 from xla_optim.batch import Batch, as_real
 from xla_optim.tracing.program import Program
 
-_LAUNCHERS = {"cpu": cpp_kernel.Launcher, "cuda": triton_kernel.Launcher}
+LAUNCHERS: dict[str, type[cpp_kernel.Launcher | triton_kernel.Launcher]] = {
+    "cpu": cpp_kernel.Launcher,
+    "cuda": triton_kernel.Launcher,
+}
 
 
 def obstacle(program: Program, device: torch.device) -> str | None:
@@ -42,7 +45,7 @@ class KernelRunner(FusedRunner):
     def __init__(self, batch: Batch, grads: Grads) -> None:
         super().__init__(batch, grads)
         self._scalars = ScalarStage(batch, batch.program.coefficients)
-        self._launch = _LAUNCHERS[batch.device.type](
+        self._launch = LAUNCHERS[batch.device.type](
             batch.program,
             batch.device,
             [as_real(param.detach()).numel() for param in self._params],

@@ -10,6 +10,7 @@ from xla_optim.backends import aten, kernel
 from xla_optim.backends.fused import is_dense_pair
 from xla_optim.batch import is_plain
 from xla_optim.tracing.program import Program
+from xla_optim.xla_runtime import is_xla
 
 
 class Traits(NamedTuple):
@@ -25,7 +26,7 @@ class Traits(NamedTuple):
     def of(cls, param: Tensor, grad: Tensor | None) -> "Traits":
         plain = is_plain(param) and (grad is None or is_plain(grad))
         sparse = grad is not None and grad.layout is not torch.strided
-        dense = not (sparse or param.is_xla) and (not plain or is_dense_pair(param, grad))
+        dense = not (sparse or is_xla(param)) and (not plain or is_dense_pair(param, grad))
         return cls(param.device, param.dtype, plain, sparse, dense)
 
 

@@ -14,6 +14,7 @@ from xla_optim.backends.xla_computation import BatchRefs, Blueprint, MemberRefs,
 from xla_optim.batch import Batch
 from xla_optim.graph import Level, Node
 from xla_optim.state.store import Pack, Row
+from xla_optim.xla_runtime import is_xla
 
 # XLA's tuples cost time quadratic in their length, so very many parameters take several nodes.
 MAX_PARAMS = 512
@@ -83,7 +84,7 @@ class XlaRunner(Runner):
             [param.shape for param in self._params],
             [param.dtype for param in self._params],
             [grads[position].dtype for position in self._positions],
-            [param.is_xla for param in self._params],
+            [is_xla(param) for param in self._params],
         ]
 
     def _here(self, number: Any) -> Tensor:

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Sequence
 
 _COMMANDS = {
+    "bench": "compare the optimizers with torch.optim and syncfree on the XLA device",
+    "doctor": "check the installation and show which back ends it would use",
     "profile": "run a training script and report where its host time goes",
 }
 

@@ -14,6 +14,7 @@ from xla_optim.optimizers._common import (
     with_l2_penalty,
 )
 from xla_optim.rule import Hyper, NewState, Rule, State
+from xla_optim.xla_runtime import is_xla
 
 
 class AdagradRule(Rule):
@@ -63,7 +64,7 @@ class Adagrad(Optimizer):
         )
         super().__init__(params, defaults, **options)
         # As in torch, the state exists from the start. On XLA the sharding may not be set yet.
-        self._init_state(lambda p: not p.is_xla and (p.is_floating_point() or p.is_complex()))
+        self._init_state(lambda p: not is_xla(p) and (p.is_floating_point() or p.is_complex()))
 
     def share_memory(self) -> None:
         """Move the accumulators to shared memory, for training in several processes."""

@@ -19,6 +19,7 @@ from xla_optim.optimizers._common import (
     with_weight_decay,
 )
 from xla_optim.rule import Hyper, NewState, Rule, State
+from xla_optim.xla_runtime import is_xla
 
 
 class AdamRule(Rule):
@@ -72,7 +73,7 @@ class Adam(Optimizer):
 
     def _refuse_tensors_with_foreach(self, values: Mapping[str, Scalar]) -> None:
         """torch's restriction, kept off XLA so that a script stays valid for both."""
-        if any(param.is_xla for group in self.param_groups for param in group["params"]):
+        if any(is_xla(param) for group in self.param_groups for param in group["params"]):
             return
         for name, value in values.items():
             if isinstance(value, Tensor):

@@ -11,6 +11,7 @@ from xla_optim import options, xla_runtime
 from xla_optim.batch import Batch
 from xla_optim.state.placement import host_scalar_dtype, read_scalars
 from xla_optim.state.store import Pack, Row, resolve, slots
+from xla_optim.xla_runtime import is_xla
 
 SKIPPED_STEPS = "skipped_steps"
 
@@ -45,7 +46,7 @@ def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def launch_pending(tensors: Iterable[Tensor]) -> None:
     """Reading a result of the step in flight would compile a part of its graph. Run it whole."""
-    on_xla = [tensor for tensor in tensors if tensor.is_xla]
+    on_xla = [tensor for tensor in tensors if is_xla(tensor)]
     if on_xla and xla_runtime.is_pending(on_xla):
         for device in {tensor.device for tensor in on_xla}:
             xla_runtime.sync(device)
@@ -105,10 +106,10 @@ def take_ownership(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> N
                     member.state[key] = _copy_extra(value, member.param)
                 elif not isinstance(value, Tensor) or value is held.get(key):
                     pass  # torch.distributed.checkpoint loads into the tensors that we gave it.
-                elif value.is_xla:
+                elif is_xla(value):
                     # On XLA a copy shares the buffer, which the original's next step donates.
                     from_xla.append((member.state, key))
-                elif not member.param.is_xla:  # An upload is a copy.
+                elif not is_xla(member.param):  # An upload is a copy.
                     member.state[key] = _copy_to(value, member.param.device)
     copies = xla_runtime.download([state[key].detach() for state, key in from_xla])
     for (state, key), value in zip(from_xla, copies, strict=True):
@@ -123,4 +124,4 @@ def _copy_extra(value: Any, param: Tensor) -> Any:
     """An entry that the rule does not use is kept, on the parameter's device as in torch."""
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
-    return _copy_to(value.cpu() if value.is_xla else value, param.device)
+    return _copy_to(value.cpu() if is_xla(value) else value, param.device)

@@ -16,6 +16,7 @@ from xla_optim.state.validation import state_shape
 from xla_optim.tracing import evaluate
 from xla_optim.tracing.program import Program
 from xla_optim.tracing.settings import Number
+from xla_optim.xla_runtime import is_xla
 
 # Packing trades a device copy for host time, which only pays for small tensors.
 PACKED_ELEMENTS = 2**14
@@ -72,12 +73,12 @@ class _Initial:
         if node.op == "full" and node.args[0].level is not Level.TENSOR:
             number = self.number(node.args[0])
             fill = complex(number, number) if dtype.is_complex else number
-            if param.is_xla:  # Filled on the host, to be device data before the first step.
+            if is_xla(param):  # Filled on the host, to be device data before the first step.
                 return torch.full(shape, fill, dtype=dtype, device="cpu")
             if shape == param.shape:
                 return torch.full_like(param.detach(), fill, dtype=dtype)
             return param.detach().new_full(shape, fill, dtype=dtype)
-        source = as_real(param.detach().cpu() if param.is_xla else param.detach())
+        source = as_real(param.detach().cpu() if is_xla(param) else param.detach())
         order = schedule([node])
         values: dict[Node, Any] = {
             n: evaluate.as_python(n, self.number(n)) for n in order if n.level < Level.TENSOR
@@ -206,7 +207,7 @@ def read_scalars(slots: Sequence[Any]) -> list[Any]:
     """Scalar state as Python numbers, with one read for each pack. None stays None."""
     packs = {slot.pack for slot in slots if isinstance(slot, Row)}
     columns = {pack: pack.tensor.tolist() for pack in packs}
-    loose = [slot for slot in slots if isinstance(slot, Tensor) and slot.is_xla]
+    loose = [slot for slot in slots if isinstance(slot, Tensor) and is_xla(slot)]
     downloaded = dict(zip(map(id, loose), xla_runtime.download(loose), strict=True))
 
     def read(slot: Any) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from xla_optim import xla_runtime
+from xla_optim.xla_runtime import is_xla
 
 
 class Pack:
@@ -30,7 +31,7 @@ class Pack:
     def row(self, index: int) -> Tensor:
         """A view, which edits the pack and sees its later updates."""
         if self._views is None:
-            if self.tensor.is_xla and not xla_runtime.is_pending([self.tensor]):
+            if is_xla(self.tensor) and not xla_runtime.is_pending([self.tensor]):
                 Pack.compute_rows([self])
             else:
                 return self.tensor[index]

@@ -28,13 +28,18 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 _FUNCTIONS = ("sqrt", "exp", "expm1", "log", "floor", "maximum", "minimum")
 
+
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    return np.where(condition, a, b) if condition.ndim else a if condition else b
+
+
 # The host keeps counters in float64 too, which is exact far beyond any run's length.
 _HOST: dict[str, Callable[..., Any]] = {
     **_OPERATORS,
     **{name: getattr(np, name) for name in _FUNCTIONS},
-    "where": lambda condition, a, b: np.where(condition, a, b)[()],
+    "where": _where,
     "sign": lambda x: (x > 0) * 1.0 - (x < 0),
-    "lerp": lambda a, b, w: np.where(w < 0.5, a + w * (b - a), b - (1 - w) * (b - a))[()],
+    "lerp": lambda a, b, w: _where(w < 0.5, a + w * (b - a), b - (1 - w) * (b - a)),
     "float": lambda x: x * 1.0,
     "int": lambda x: x,
 }

@@ -1,0 +1,1 @@
+"""Trains one model with several optimizers, each in a process of its own, and compares them."""

@@ -1,0 +1,151 @@
+"""Runs the contenders and gathers their figures."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xla_optim import xla_runtime
+from xla_optim.bench.modes import Mode
+
+WARM_UP_STEPS = 3
+STEPS_PER_TURN = 5
+
+
+class BenchError(RuntimeError):
+    pass
+
+
+class _Contender:
+    def __init__(self, mode: Mode, model: str, folder: Path) -> None:
+        self.mode, self.weights = mode, folder / f"{mode.key}.pt"
+        self.samples: list[dict[str, float]] = []
+        self._log = folder / f"{mode.key}.log"
+        task = {
+            "model": model,
+            "library": mode.library,
+            "optimizer": mode.optimizer,
+            "options": mode.options,
+        }
+        reader, writer = os.pipe()
+        self._replies = os.fdopen(reader)
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "xla_optim.bench.worker", json.dumps(task), str(writer)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[writer],
+                env=mode.environment(),
+                text=True,
+            )
+        os.close(writer)
+
+    def ask(self, method: str, argument: object) -> Any:
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([method, argument]), file=self._process.stdin, flush=True)
+        if reply := self._replies.readline():
+            return json.loads(reply)
+        raise BenchError(f"{self.mode.label.strip()} failed:\n{self._log.read_text()[-4000:]}")
+
+    def take_turn(self) -> None:
+        # The first step of a turn finds the caches full of another process.
+        self.samples += self.ask("run", STEPS_PER_TURN + 1)[1:]
+
+    def finish(self) -> dict[str, Any]:
+        totals = self.ask("finish", str(self.weights))
+        self.close()
+        medians = {key: statistics.median(s[key] for s in self.samples) for key in self.samples[0]}
+        return {"label": self.mode.label, **medians, **totals}
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.communicate()
+        self._process.stdin = None
+        self._replies.close()
+
+
+def compare(
+    modes: Sequence[Mode], model: str, turns: int, progress: Callable[[str], None]
+) -> dict[str, Any]:
+    """Median times per step. Counts and compile time cover the whole run."""
+    rows: dict[str, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        contenders = []
+        for number, mode in enumerate(modes, start=1):
+            progress(f"[{number}/{len(modes)}] compiling {mode.label.strip()}")
+            contender = _Contender(mode, model, Path(folder))
+            cleanup.callback(contender.close)
+            contenders.append(contender)
+            hardware = contender.ask("warm_up", WARM_UP_STEPS)["hardware"]
+            if hardware != "CPU":  # An accelerator serves one process at a time.
+                for _ in range(turns):
+                    contender.take_turn()
+                rows[mode.key] = contender.finish()
+        if not rows:  # Taking turns spreads the machine's noise evenly.
+            for turn in range(turns):
+                progress(f"timing, turn {turn + 1} of {turns}")
+                for contender in contenders:
+                    contender.take_turn()
+            rows = {contender.mode.key: contender.finish() for contender in contenders}
+        _add_weight_differences(contenders, rows)
+    return {
+        "model": model,
+        "hardware": hardware,
+        "torch": str(torch.__version__),
+        "torch_xla": xla_runtime.installed_version(),
+        "steps": WARM_UP_STEPS + turns * (STEPS_PER_TURN + 1) + 1,
+        "rows": rows,
+        "ratios": _ratios(rows),
+    }
+
+
+def _add_weight_differences(contenders: list[_Contender], rows: dict[str, dict[str, Any]]) -> None:
+    paths = {c.mode.key: c.weights for c in contenders if c.mode.library != "none"}
+    if "torch" in paths:
+        expected = torch.load(paths.pop("torch"), weights_only=True)
+        for key, path in paths.items():
+            pairs = zip(torch.load(path, weights_only=True), expected, strict=True)
+            rows[key]["weight_difference"] = max((a - b).abs().max().item() for a, b in pairs)
+
+
+def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
+    ratios = {}
+
+    def add(title: str, top: str, bottom: str, figure: str, less: float = 0.0) -> None:
+        if top in rows and bottom in rows and rows[bottom][figure] > less:
+            ratios[title] = (rows[top][figure] - less) / (rows[bottom][figure] - less)
+
+    idle = rows["none"]["step_and_sync_ms"] if "none" in rows else 0.0
+    for peer, name in (("torch", "torch.optim"), ("syncfree", "syncfree")):
+        add(f"step(): {name} / ours", peer, "ours", "step_ms")
+        add(
+            f"step() + sync(), less no optimizer: {name} / ours",
+            peer,
+            "ours",
+            "step_and_sync_ms",
+            idle,
+        )
+        add(f"whole step: {name} / ours", peer, "ours", "whole_ms")
+    for figure, name in (
+        ("compile_s", "compile time"),
+        ("run_ms", "run time"),
+        ("peak_mb", "peak memory"),
+    ):
+        add(f"{name}: ours / torch.optim", "ours", "torch", figure)
+    add("step(): torch.optim / with our shim", "torch", "shim", "step_ms")
+    add("step(): with our shim / with torch's switch", "shim", "torch_switch", "step_ms")
+    add("step(): with clipping and skipping / ours", "guarded", "ours", "step_ms")
+    for key in rows:
+        if key != "Adam":
+            add(f"step(): {key} / Adam", key, "Adam", "step_ms")
+    return ratios

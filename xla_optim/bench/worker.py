@@ -1,0 +1,134 @@
+"""One contender's training loop, in its own process. It answers one JSON request per line."""
+
+import contextlib
+import json
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_xla
+from torch import Tensor
+from torch_xla.amp import syncfree
+from torch_xla.core import xla_model
+from torch_xla.debug import metrics
+
+import xla_optim
+from xla_optim import xla_runtime
+from xla_optim.bench import models
+
+
+class Loop:
+    def __init__(self, model: str, library: str, optimizer: str, options: dict[str, Any]) -> None:
+        torch.manual_seed(0)
+        self._device = xla_runtime.default_device()
+        self._memory_before = _resident_bytes("VmRSS")
+        self._model = models.reference_model().to(self._device) if model == "reference" else None
+        if self._model is not None:
+            self._params: list[Tensor] = list(self._model.parameters())
+        else:
+            # Fixed gradients, so that the compiled program is the update and nothing else.
+            self._params = [self._random(x).requires_grad_() for x in models.SHAPE_SETS[model]()]
+            for param in self._params:
+                param.grad = self._random(param.shape)
+        self._step = self._make_step(library, optimizer, options)
+        torch_xla.sync()
+        metrics.clear_all()
+
+    def run(self, steps: int) -> list[dict[str, float]]:
+        return [self._one_step() for _ in range(steps)]
+
+    def warm_up(self, steps: int) -> dict[str, Any]:
+        self.run(steps)
+        with contextlib.suppress(OSError):  # Leaves the compiler's memory out of the peak.
+            Path("/proc/self/clear_refs").write_text("5")
+        return {"hardware": xla_runtime.hardware()}
+
+    def finish(self, weights_path: str) -> dict[str, Any]:
+        self._backward()
+        self._step()
+        inputs = xla_runtime.count_graph_inputs(self._params)
+        torch_xla.sync(wait=True)
+        compiles, compile_ns = _metric("CompileTime")
+        result = {
+            "compiles": compiles,
+            "compile_s": compile_ns / 1e9,
+            "host_reads": _metric("TransferFromDeviceTime")[0],
+            "inputs_per_param": inputs / len(self._params),
+            "peak_mb": self._peak_bytes() / 2**20,
+        }
+        torch.save([param.detach().cpu() for param in self._params], weights_path)
+        return result
+
+    def _one_step(self) -> dict[str, float]:
+        executed = _metric("ExecuteTime")[1]
+        start = time.perf_counter()
+        self._backward()
+        traced = time.perf_counter()
+        self._step()
+        stepped = time.perf_counter()
+        torch_xla.sync()
+        synced = time.perf_counter()
+        xla_model.wait_device_ops()
+        done = time.perf_counter()
+        return {
+            "step_ms": (stepped - traced) * 1e3,
+            "sync_ms": (synced - stepped) * 1e3,
+            "step_and_sync_ms": (synced - traced) * 1e3,
+            "whole_ms": (done - start) * 1e3,
+            "run_ms": (_metric("ExecuteTime")[1] - executed) / 1e6,
+        }
+
+    def _backward(self) -> None:
+        if self._model is not None:
+            self._model.zero_grad()
+            prediction = self._model(self._random((1, 10)))
+            self._loss = torch.nn.functional.mse_loss(prediction, self._random((1, 1)))
+            self._loss.backward()
+
+    def _random(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.randn(shape).to(self._device)
+
+    def _make_step(self, library: str, name: str, options: dict[str, Any]) -> Callable[[], object]:
+        if library == "none":
+            return lambda: None
+        kind = getattr(
+            {"torch": torch.optim, "syncfree": syncfree, "xla_optim": xla_optim}[library], name
+        )
+        params = [param for param in self._params if name != "Muon" or param.ndim == 2]
+        optimizer = kind(params, **options)
+        if library != "syncfree":
+            return lambda: optimizer.step()
+        found_inf = torch.tensor(0.0).to(self._device)  # Without it syncfree runs torch's code.
+        return lambda: optimizer.step(found_inf=found_inf)
+
+    def _peak_bytes(self) -> int:
+        if xla_runtime.hardware() == "CPU":
+            return _resident_bytes("VmHWM") - self._memory_before
+        memory = xla_model.get_memory_info(self._device)
+        return int(memory.get("peak_bytes_used", memory["bytes_used"]))
+
+
+def _metric(name: str) -> tuple[int, float]:
+    count, total, _ = metrics.metric_data(name) or (0, 0.0, ())
+    return count, total
+
+
+def _resident_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def main() -> None:
+    loop = Loop(**json.loads(sys.argv[1]))
+    with open(int(sys.argv[2]), "w", buffering=1) as replies:
+        for line in sys.stdin:
+            method, argument = json.loads(line)
+            print(json.dumps(getattr(loop, method)(argument)), file=replies)
+
+
+if __name__ == "__main__":
+    main()

@@ -40,13 +40,3 @@ class Batch:
     def tensors(self, member: Member) -> list[Tensor]:
         """What the program's outputs replace: the parameter, then its state."""
         return [member.param, *(resolve(member.state[key]) for key in self.program.tensors)]
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """As in torch.optim, a complex number is updated as two real ones."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """False for subclasses such as DTensor, whose memory is not ours to address."""
-    return type(tensor) in (Tensor, torch.nn.Parameter)

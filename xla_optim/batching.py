@@ -14,9 +14,9 @@ from xla_optim.batch import Batch, Member
 from xla_optim.rule import Rule
 from xla_optim.state import validation
 from xla_optim.state.store import slots
+from xla_optim.tensors import is_xla
 from xla_optim.tracing.program import Program, trace
 from xla_optim.tracing.settings import Structure
-from xla_optim.xla_runtime import is_xla
 
 Groups = Sequence[dict[str, Any]]
 

@@ -137,6 +137,11 @@ def leaf(name: str, attr: Any, kind: Kind, level: Level, dims: Dims = ()) -> Val
     return Value(Node(name, (), kind, level, dims, attr))
 
 
+def iota(dims: Dims) -> Value:
+    """Numbers the elements of a tensor of this shape."""
+    return Value(Node("iota", (), Kind.INT, Level.TENSOR, dims))
+
+
 def as_node(operand: Operand, kind: Kind | None = None) -> Node:
     """The node for a value or a Python number, converted to `kind` if that is given."""
     if isinstance(operand, Value):
@@ -148,9 +153,8 @@ def as_node(operand: Operand, kind: Kind | None = None) -> Node:
     elif isinstance(operand, numbers.Real):
         node = Node("const", (), Kind.FLOAT, Level.HOST, attr=float(operand))
     else:
-        raise TypeError(
-            f"A rule computes with its arguments and Python numbers, not {type(operand).__name__}"
-        )
+        found = repr(operand) if isinstance(operand, str | None) else type(operand).__name__
+        raise TypeError(f"An optimizer computes with its arguments and numbers, not {found}")
     if kind is None or node.kind is kind:
         return node
     if kind is Kind.BOOL:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from xla_optim import batching, config, options
-from xla_optim.backends.compiled import Work
+from xla_optim.backends import compiled
 from xla_optim.rule import Rule
 from xla_optim.state import checkpoint
 from xla_optim.state.store import StateStore
@@ -80,11 +80,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def backends(self) -> list[BackendChoice]:
         """The back ends of the last step, or before it the ones that the next would choose."""
-        if self._stepper.plan is not None:
-            batches = self._stepper.plan.batches
-        else:
-            chosen = [e for e in batching.entries(self.param_groups) if e.param.requires_grad]
-            batches, _ = self._stepper.batches(self.param_groups, self.state, chosen)
+        batches = self._stepper.expected_batches(self.param_groups, self.state)
         counts: dict[BackendChoice, int] = {}
         for b in batches:
             choice = BackendChoice(b.group, b.device, b.dtype, 0, b.backend, b.reason)
@@ -156,7 +152,7 @@ class Optimizer(torch.optim.Optimizer):
             self.state = StateStore(self.state)
         return self.state
 
-    def _update(self, found_inf: Tensor | None, *, compiling: bool) -> list[Work]:
+    def _update(self, found_inf: Tensor | None, *, compiling: bool) -> list[compiled.Work]:
         # torch.amp.GradScaler sets both attributes for the duration of the call.
         found_inf = getattr(self, "found_inf", None) if found_inf is None else found_inf
         grad_scale = getattr(self, "grad_scale", None)
@@ -217,15 +213,12 @@ def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, An
 
 # `torch.compiler.disable` would import dynamo now. This waits until the first call.
 @functools.partial(_disable_dynamo, recursive=True)
-def _plan_under_compile(
-    optimizer: Optimizer, found_inf: Tensor | None
-) -> tuple[Callable[[list[Work]], None], list[Work]]:
-    return optimizer._stepper.finish, optimizer._update(found_inf, compiling=True)
+def _plan_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> list[compiled.Work]:
+    return optimizer._update(found_inf, compiling=True)
 
 
 @functools.partial(_disable_dynamo, recursive=False)
 def _step_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> None:
     """Dynamo skips this frame, and compiles `finish` as a frame of its own."""
-    finish, works = _plan_under_compile(optimizer, found_inf)
-    if works:
-        finish(works)
+    if works := _plan_under_compile(optimizer, found_inf):
+        compiled.finish(works)

@@ -1,9 +1,8 @@
 """Runs an optimizer's steps, and plans again whenever anything but a number has changed."""
 
 import contextlib
-import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,10 +18,10 @@ from xla_optim.plan import Plan
 from xla_optim.rule import Rule
 from xla_optim.state.placement import place
 from xla_optim.state.store import StateStore
+from xla_optim.tensors import is_xla
 from xla_optim.tracing import settings
 from xla_optim.tracing.settings import Settings
 from xla_optim.tracing.stages import GRAD_NORM, GRAD_SCALE
-from xla_optim.xla_runtime import is_xla
 
 # These reach a program through the gate instead, or not at all.
 _UNTRACED = frozenset({"grad_norm_type", "skip_nonfinite"})
@@ -38,11 +37,6 @@ class Stepper:
         self.plan: Plan | None = None
         self.grad_norm: Tensor | None = None
         self.skipped: Tensor | None = None
-        # Dynamo limits recompiles for each code object, so each optimizer gets its own.
-        code = compiled.finish.__code__.replace()
-        self.finish: Callable[[list[compiled.Work]], None] = types.FunctionType(
-            code, vars(compiled)
-        )
 
     def reset(self) -> None:
         """Let go of the state that the last plan holds."""
@@ -99,17 +93,32 @@ class Stepper:
         return settings.read(found, self._rule.static)
 
     def batches(
-        self, groups: Groups, state: Mapping[Tensor, Any], chosen: Sequence[Entry], **how: bool
+        self,
+        groups: Groups,
+        state: Mapping[Tensor, Any],
+        chosen: Sequence[Entry],
+        shared: settings.Structure = (),
+        *,
+        complete: bool = False,
     ) -> tuple[list[Batch], list[Settings]]:
         """Checked batches outside a step, where there are no gradients."""
         read = [self.read(index, group) for index, group in enumerate(groups)]
         once = {id(entry.param): (entry, None) for entry in reversed(chosen)}
         ordered = sorted(once.values(), key=lambda item: item[0].position)
-        structures = [r.structure for r in read]
+        structures = [r.structure + shared for r in read]
         found = batching.make_batches(
-            self._owner, self._rule, groups, structures, ordered, state, **how
+            self._owner, self._rule, groups, structures, ordered, state, complete=complete
         )
         return found, read
+
+    def expected_batches(self, groups: Groups, state: Mapping[Tensor, Any]) -> list[Batch]:
+        """The last step's batches, or the next one's if every parameter gets a gradient."""
+        if self.plan is not None:
+            return self.plan.batches
+        chosen = [entry for entry in batching.entries(groups) if entry.param.requires_grad]
+        spec = _gate_spec(groups, None, None)
+        gate = Gate(spec, [entry.param for entry in chosen]) if chosen and any(spec) else None
+        return self.batches(groups, state, chosen, gate.structure if gate else ())[0]
 
     def skipped_on(self, device: torch.device) -> Tensor:
         """The count of skipped steps, moved to `device` if it is elsewhere."""

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
-import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +34,16 @@ _TYPE_NAMES = {
 }
 _DTYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
 
+# For the profiler: names in `bindings()`. torch_xla looks them up on every call, so a wrapper
+# sees all callers.
+STEP_MARKER = "_xla_step_marker"
+WAIT_FOR_DEVICE = "_xla_wait_device_ops"
+BULK_READ = "_xla_get_cpu_tensors"
+
+# The function through which `torch_xla.launch` and `xmp.spawn` start their processes.
+LAUNCHER_MODULE = "torch_xla._internal.pjrt"
+LAUNCHER = "run_multiprocess"
+
 
 def installed_version() -> str | None:
     if importlib.util.find_spec("torch_xla") is None:
@@ -58,16 +67,12 @@ def version_mismatch() -> str | None:
     )
 
 
-# torch's type stubs lack this attribute, which is several times cheaper than `device.type`.
-is_xla: Callable[[Tensor], bool] = operator.attrgetter("is_xla")
-
-
 def is_imported() -> bool:
     return "torch_xla" in sys.modules
 
 
 @functools.cache
-def _bindings() -> Any:
+def bindings() -> Any:
     if mismatch := version_mismatch():
         raise RuntimeError(mismatch)
     import torch_xla
@@ -76,12 +81,12 @@ def _bindings() -> Any:
 
 
 def default_device() -> torch.device:
-    return torch.device(_bindings()._xla_get_default_device())
+    return torch.device(bindings()._xla_get_default_device())
 
 
 def hardware() -> str:
     """The kind of the default device, such as "TPU". Starts the runtime."""
-    return str(_bindings()._xla_real_devices([str(default_device())])[0]).split(":")[0]
+    return str(bindings()._xla_real_devices([str(default_device())])[0]).split(":")[0]
 
 
 class Builder:
@@ -89,13 +94,13 @@ class Builder:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._builder = _bindings()._xla_op_create_builder(name)
-        self._create = _bindings()._xla_op_create
+        self._builder = bindings()._xla_op_create_builder(name)
+        self._create = bindings()._xla_op_create
         self._parameters = 0
 
     def parameter(self, dtype: torch.dtype, shape: Sequence[int]) -> Op:
         self._parameters += 1
-        return _bindings()._xla_op_param(self._builder, self._parameters - 1, _shape(dtype, shape))
+        return bindings()._xla_op_param(self._builder, self._parameters - 1, _shape(dtype, shape))
 
     def op(self, name: str, *operands: Op, **attributes: Any) -> Op:
         return self._create(self._builder, name, operands, attributes)
@@ -123,7 +128,7 @@ class Builder:
         )
 
     def build(self, root: Op) -> Computation:
-        return _bindings()._xla_op_build(self._name, root)
+        return bindings()._xla_op_build(self._name, root)
 
 
 @functools.cache
@@ -138,13 +143,13 @@ def _shape(dtype: torch.dtype, sizes: Sequence[int]) -> dict[str, Any]:
 
 def device_type(tensor: Tensor) -> tuple[torch.dtype, tuple[int, ...]]:
     """The dtype and shape on the device, where XLA_USE_BF16 or a TPU may narrow the dtype."""
-    shape = _bindings()._xla_op_tensor_shape(tensor, "")
+    shape = bindings()._xla_op_tensor_shape(tensor, "")
     return _DTYPES[shape["type"]], tuple(shape["sizes"])
 
 
 def call(name: str, computation: Computation, inputs: list[Tensor]) -> list[Tensor]:
     """Record the computation as one IR node, and return its results."""
-    return list(_bindings()._xla_user_computation(name, inputs, computation))
+    return list(bindings()._xla_user_computation(name, inputs, computation))
 
 
 def update(
@@ -160,7 +165,7 @@ def update(
         torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE),
         torch._C._AutoDispatchBelowADInplaceOrView(),
     ):
-        results = _bindings()._xla_user_computation(
+        results = bindings()._xla_user_computation(
             name, [*params, *state, *other_inputs], computation
         )
         _copy_into(params, results[: len(params)])
@@ -198,52 +203,57 @@ is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor as device data. `Tensor.to` would turn a 0-d zero or one into a constant."""
-    uploaded: Tensor = _bindings()._xla_tensors_from_aten([tensor.detach()], [str(device)])[0]
+    uploaded: Tensor = bindings()._xla_tensors_from_aten([tensor.detach()], [str(device)])[0]
     return uploaded
 
 
 def download(tensors: list[Tensor]) -> list[Tensor]:
     """CPU copies, in one transfer."""
-    return list(_bindings()._xla_get_cpu_tensors(tensors)) if tensors else []
+    return list(bindings()._xla_get_cpu_tensors(tensors)) if tensors else []
 
 
 def is_pending(tensors: list[Tensor]) -> bool:
     """Whether any of them has yet to be computed."""
-    return any(_bindings()._check_tensor_need_materialization(tensors))
+    return any(bindings()._check_tensor_need_materialization(tensors))
+
+
+def pending_graph_hash(tensor: Tensor) -> bytes | None:
+    """Identifies the graph that would compute `tensor`; None if it is already computed."""
+    # Hashing a computed tensor would change which buffer the next execution may reuse.
+    return bytes(bindings()._get_graph_hash([tensor])) if is_pending([tensor]) else None
 
 
 def compute(tensors: list[Tensor]) -> None:
     """Turn these tensors, and no others, into device data."""
-    _bindings()._xla_sync_multi(tensors, devices=[], wait=False, sync_xla_data=True)
+    bindings()._xla_sync_multi(tensors, devices=[], wait=False, sync_xla_data=True)
 
 
 def sync(device: torch.device) -> None:
     """Launch everything pending, as `torch_xla.sync()` does, but leave step closures queued."""
-    bindings = _bindings()
-    bindings._xla_step_marker(str(device), [], wait=False, reset_scope=False)
-    bindings._set_all_reduce_token(str(device), None)
+    bindings()._xla_step_marker(str(device), [], wait=False, reset_scope=False)
+    bindings()._set_all_reduce_token(str(device), None)
 
 
 def count_graph_inputs(tensors: list[Tensor]) -> int:
     """How many device buffers the pending graph of `tensors` reads."""
-    return len(_bindings()._get_tensors_xla_device_data_node(tensors)[0])
+    return len(bindings()._get_tensors_xla_device_data_node(tensors)[0])
 
 
 def is_eager() -> bool:
-    return bool(_bindings()._get_use_eager_mode())
+    return bool(bindings()._get_use_eager_mode())
 
 
 @contextlib.contextmanager
 def one_execution(devices: Sequence[torch.device]) -> Iterator[None]:
     """Record lazily, then launch. Eager mode would run the update once for each of its outputs."""
     eager = is_eager()
-    _bindings()._set_use_eager_mode(False)
+    bindings()._set_use_eager_mode(False)
     try:
         yield
         for device in devices:
             sync(device)
     finally:
-        _bindings()._set_use_eager_mode(eager)
+        bindings()._set_use_eager_mode(eager)
 
 
 def is_spmd() -> bool:
@@ -253,7 +263,7 @@ def is_spmd() -> bool:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return "devices=" in _bindings()._get_xla_sharding_spec(tensor)
+    return "devices=" in bindings()._get_xla_sharding_spec(tensor)
 
 
 def upload_like(tensor: Tensor, param: Tensor) -> Tensor:
@@ -262,7 +272,7 @@ def upload_like(tensor: Tensor, param: Tensor) -> Tensor:
         return upload(tensor, param.device)
     from torch_xla.distributed import spmd
 
-    tiles, device_ids = _parse_tiling(_bindings()._get_xla_sharding_spec(param))
+    tiles, device_ids = _parse_tiling(bindings()._get_xla_sharding_spec(param))
     axes = tuple(
         dim if size == param.shape[dim] and tiles[dim] > 1 else None
         for dim, size in enumerate(tensor.shape)

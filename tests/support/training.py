@@ -19,7 +19,7 @@ def to_device(tensor, device):
 
 def make_params(shapes, device="cpu", dtype=torch.float32, *, via=None):
     """The same values on every call. `via` rounds them to a narrower dtype on the way."""
-    return [x.requires_grad_() for x in random_tensors(shapes, -1, device, dtype, via)]
+    return [torch.nn.Parameter(x) for x in random_tensors(shapes, -1, device, dtype, via)]
 
 
 def random_tensors(shapes, seed, device, dtype, via=None):

@@ -11,9 +11,9 @@ from torch import Tensor
 from xla_optim.backends.listing import Instruction, Listing, decisions, listing
 from xla_optim.backends.runner import Grads, NativeRunner, Numbers
 from xla_optim.backends.scalars import ScalarStage, Values, for_member
-from xla_optim.backends.tensor import element_index
-from xla_optim.batch import Batch, as_real
+from xla_optim.batch import Batch
 from xla_optim.graph import Kind, Node
+from xla_optim.tensors import as_real, element_index
 from xla_optim.tracing import evaluate
 
 # On CPU a chunk's temporaries stay in cache. On accelerators launches cost more than memory.

@@ -12,8 +12,8 @@ from xla_optim import ops, xla_runtime
 from xla_optim.backends import xla_computation
 from xla_optim.backends.runner import Grads
 from xla_optim.backends.xla_lowering import Lowered, Lowering
-from xla_optim.batch import as_real, is_plain
 from xla_optim.graph import Kind, Level, Node, Value, as_node, leaf, schedule
+from xla_optim.tensors import as_real, is_plain
 from xla_optim.tracing import evaluate
 from xla_optim.tracing.rounding import is_finite
 from xla_optim.tracing.settings import Number, Slot

@@ -11,7 +11,8 @@ from xla_optim.backends import cpp_kernel, triton_kernel
 from xla_optim.backends.fused import FusedRunner
 from xla_optim.backends.runner import Grads, Numbers
 from xla_optim.backends.scalars import ScalarStage
-from xla_optim.batch import Batch, as_real
+from xla_optim.batch import Batch
+from xla_optim.tensors import as_real
 from xla_optim.tracing.program import Program
 
 LAUNCHERS: dict[str, type[cpp_kernel.Launcher | triton_kernel.Launcher]] = {

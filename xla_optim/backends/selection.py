@@ -8,9 +8,8 @@ from torch import Tensor
 from xla_optim import config
 from xla_optim.backends import aten, kernel
 from xla_optim.backends.fused import is_dense_pair
-from xla_optim.batch import is_plain
+from xla_optim.tensors import is_plain, is_xla
 from xla_optim.tracing.program import Program
-from xla_optim.xla_runtime import is_xla
 
 
 class Traits(NamedTuple):

@@ -9,7 +9,8 @@ from torch import Tensor
 from xla_optim.backends.listing import Listing, decisions, listing
 from xla_optim.backends.runner import Grads, NativeRunner, Numbers
 from xla_optim.backends.scalars import ScalarStage, for_member
-from xla_optim.batch import Batch, as_real, is_plain
+from xla_optim.batch import Batch
+from xla_optim.tensors import as_real, element_index
 from xla_optim.tracing import evaluate, settings
 
 
@@ -74,14 +75,3 @@ def update(
 def shares_memory(code: Listing, register: int, register_count: int) -> bool:
     instruction = register - (register_count - len(code.instructions))
     return instruction < 0 or code.instructions[instruction].node.op in evaluate.VIEW_OPS
-
-
-def element_index(like: Tensor, first: int) -> Tensor:
-    if is_plain(like):
-        return torch.arange(first, first + like.numel(), device=like.device).view(like.shape).int()
-    # Built from the tensor itself, so that a subclass lays it out as it does its own data.
-    ones = torch.ones_like(like, dtype=torch.int32)
-    index = torch.zeros_like(ones)
-    for dim, size in enumerate(like.shape):
-        index = index * size + ones.cumsum(dim, dtype=torch.int32) - 1
-    return index + first

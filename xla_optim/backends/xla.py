@@ -14,7 +14,7 @@ from xla_optim.backends.xla_computation import BatchRefs, Blueprint, MemberRefs,
 from xla_optim.batch import Batch
 from xla_optim.graph import Level, Node
 from xla_optim.state.store import Pack, Row
-from xla_optim.xla_runtime import is_xla
+from xla_optim.tensors import is_xla
 
 # XLA's tuples cost time quadratic in their length, so very many parameters take several nodes.
 MAX_PARAMS = 512

@@ -68,6 +68,8 @@ class Lowering:
             dtype = torch_dtype(node.kind, self._dtype)
             return Lowered(self._builder.constant(node.attr, dtype), ())
         shape = self._shape if node.dims is None else node.dims
+        if node.op == "iota":
+            return Lowering(self._builder, self._dtype, shape).element_index([0], False)
         stacked = any(arg.stacked for arg in args)
         if node.op in ("sum", "norm"):
             result = self._reduce(node, args[0], shape)

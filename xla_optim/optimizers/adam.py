@@ -19,7 +19,7 @@ from xla_optim.optimizers._common import (
     with_weight_decay,
 )
 from xla_optim.rule import Hyper, NewState, Rule, State
-from xla_optim.xla_runtime import is_xla
+from xla_optim.tensors import is_xla
 
 
 class AdamRule(Rule):

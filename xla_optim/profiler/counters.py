@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from xla_optim import xla_runtime
+
 # torch_xla implements `.item()` as a CPU fallback of this op. To a user it is a host read.
 _SCALAR_READ = "aten::_local_scalar_dense"
 
@@ -25,11 +27,7 @@ def trains_on_xla(optimizer: torch.optim.Optimizer) -> bool:
 
 def runs_eagerly() -> bool:
     """Whether torch_xla executes each op at once, and so needs no sync."""
-    if xla_metrics() is None:
-        return False
-    import torch_xla.experimental.eager
-
-    return bool(torch_xla.experimental.eager.is_eager_mode())
+    return xla_metrics() is not None and xla_runtime.is_eager()
 
 
 def copy_counts(metrics: Any) -> tuple[int | None, ...]:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from xla_optim.profiler import _xla_private
+from xla_optim import xla_runtime
 from xla_optim.profiler.closures import StepArguments, around_closure
 from xla_optim.profiler.counters import xla_metrics
 from xla_optim.profiler.recorder import Recorder
@@ -106,10 +106,10 @@ def _hook_xla() -> None:
             return
         _xla_hooked.set()
         _installed.callback(_xla_hooked.clear)
-        bindings = _xla_private.bindings()
-        _wrap(bindings, _xla_private.STEP_MARKER, _as_phase, "sync", True)
-        _wrap(bindings, _xla_private.WAIT_FOR_DEVICE, _as_phase, "sync", False)
-        _wrap(bindings, _xla_private.BULK_READ, _as_read, "saving tensors", lambda *_, **__: True)
+        bindings = xla_runtime.bindings()
+        _wrap(bindings, xla_runtime.STEP_MARKER, _as_phase, "sync", True)
+        _wrap(bindings, xla_runtime.WAIT_FOR_DEVICE, _as_phase, "sync", False)
+        _wrap(bindings, xla_runtime.BULK_READ, _as_read, "saving tensors", lambda *_, **__: True)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Function], *options: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import overrides
 
-from xla_optim.profiler import _xla_private
+from xla_optim import xla_runtime
 from xla_optim.profiler.counters import copy_counts, xla_metrics
 from xla_optim.profiler.meta_timer import MetaTimer
 from xla_optim.profiler.sites import Site, current_site
@@ -134,7 +134,7 @@ class Probe(overrides.TorchFunctionMode):
         # Each hash walks the whole graph, so one per line has to do.
         if (name, site) not in self._hashed and len(self._hashed) < _MAX_HASHES:
             self._hashed.add((name, site))
-            graph = _xla_private.pending_graph_hash(output)
+            graph = xla_runtime.pending_graph_hash(output)
         leaves = list(_leaves(arguments))
         shapes = tuple(_shape(x) for x in leaves if type(x) in _PLAIN)
         numbers = tuple(x for x in leaves if isinstance(x, int | float) and x == x)

@@ -11,7 +11,7 @@ from xla_optim import options, xla_runtime
 from xla_optim.batch import Batch
 from xla_optim.state.placement import host_scalar_dtype, read_scalars
 from xla_optim.state.store import Pack, Row, resolve, slots
-from xla_optim.xla_runtime import is_xla
+from xla_optim.tensors import is_xla
 
 SKIPPED_STEPS = "skipped_steps"
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from xla_optim import xla_runtime
-from xla_optim.batch import Batch, Member, as_real, is_plain
+from xla_optim.batch import Batch, Member
 from xla_optim.graph import Kind, Level, Node, schedule
 from xla_optim.state.store import Pack, Row, resolve
 from xla_optim.state.validation import state_shape
+from xla_optim.tensors import as_real, is_plain, is_xla
 from xla_optim.tracing import evaluate
 from xla_optim.tracing.program import Program
 from xla_optim.tracing.settings import Number
-from xla_optim.xla_runtime import is_xla
 
 # Packing trades a device copy for host time, which only pays for small tensors.
 PACKED_ELEMENTS = 2**14

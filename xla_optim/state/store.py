@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from xla_optim import xla_runtime
-from xla_optim.xla_runtime import is_xla
+from xla_optim.tensors import is_xla
 
 
 class Pack:

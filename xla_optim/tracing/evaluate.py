@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xla_optim.graph import Kind, Node
+from xla_optim.tensors import element_index
 
 FLOAT32_EXPONENT_MASK = 0x7F800000
 VIEW_OPS = ("transpose", "round_to")  # On torch, their result may share memory with their argument.
@@ -81,6 +82,8 @@ def on_torch(node: Node, args: list[Any], like: Tensor, dtype: torch.dtype) -> A
     op = node.op
     if op == "const":
         return node.attr
+    if op == "iota":
+        return element_index(like.new_zeros(node.dims or ()), 0)
     if op in _TORCH_TAKING_NUMBERS:
         return _TORCH_TAKING_NUMBERS[op](*args)
     if op in ("matmul", "addmm"):
@@ -125,7 +128,8 @@ def _product(args: list[Any], dtype: torch.dtype) -> Tensor:
         return torch.mm(args[0].to(dtype), args[1].to(dtype))
     x, a, b, beta, alpha = args
     if isinstance(beta, Tensor) or isinstance(alpha, Tensor):
-        product = torch.mm(a.to(dtype), b.to(dtype)).to(x.dtype)
-        result: Tensor = (beta * x + alpha * product).to(dtype)
+        # torch.addmm would read these back. Rounded operands multiply exactly in a wider dtype.
+        x, a, b = (operand.to(dtype).to(operand.dtype) for operand in (x, a, b))
+        result: Tensor = (beta * x + alpha * torch.mm(a, b)).to(dtype)
         return result
     return torch.addmm(x.to(dtype), a.to(dtype), b.to(dtype), beta=beta, alpha=alpha)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from xla_optim import ops
-from xla_optim.graph import Operand, Value
+from xla_optim.graph import Operand, Value, iota
 from xla_optim.rule import State
 from xla_optim.tracing import rounding
 
@@ -89,7 +89,12 @@ class Precision:
                 param = rounding.stochastic(param, self.param_dtype, rounding.uniform(bits, 0))
             if self._noisy_state:
                 for stream, key in enumerate(moments, start=1):
-                    noise = rounding.uniform(bits, stream)
+                    dims = moments[key].node.dims
+                    if dims == index.node.dims:
+                        own_bits = bits
+                    else:
+                        own_bits = rounding.random_bits(iota(dims), old[ROUNDING_STEP])
+                    noise = rounding.uniform(own_bits, stream)
                     state[key] = rounding.stochastic(moments[key], self.state_dtype, noise)
         if self.master:
             state[MASTER] = param

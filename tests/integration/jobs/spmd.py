@@ -1,0 +1,191 @@
+"""SPMD and FSDPv2 on four CPU devices, against torch.optim."""
+
+import copy
+import os
+import re
+import sys
+from pathlib import Path
+
+FOLDER = Path(sys.argv[2])
+os.environ["XLA_FLAGS"] = (
+    f"--xla_dump_to={FOLDER}/hlo --xla_dump_hlo_as_text --xla_cpu_enable_fast_math=false"
+)
+
+import torch  # noqa: E402
+import torch.distributed.checkpoint as dcp  # noqa: E402
+import torch_xla  # noqa: E402
+import torch_xla.distributed.spmd as xs  # noqa: E402
+import torch_xla.runtime as xr  # noqa: E402
+from torch_xla.experimental import distributed_checkpoint as xc  # noqa: E402
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel  # noqa: E402
+
+import xla_optim  # noqa: E402
+
+from support import cases  # noqa: E402
+from support.training import (  # noqa: E402
+    assert_same,
+    give_grads,
+    make_params,
+    params_of,
+    snapshot,
+    sync,
+    train,
+    xla_counts,
+)
+
+xr.use_spmd()
+GRID = xs.Mesh([0, 2, 1, 3], (2, 2), ("x", "y"))
+LINE = xs.Mesh([0, 1, 2, 3], (4, 1), ("x", "y"))
+SHAPES, SPECS = (
+    [(8, 12), (8, 12), (4, 8), (4, 4)],
+    [("x", "y"), (None, "x"), ("x", None), (None, None)],
+)
+spec_of = torch_xla._XLAC._get_xla_sharding_spec
+
+
+def sharded(tensors, mesh):
+    moved = [tensor.detach().to("xla") for tensor in tensors]
+    for tensor, spec in zip(moved, SPECS, strict=True):
+        xs.mark_sharding(tensor, mesh, spec)
+    return moved
+
+
+def sharded_params(mesh=GRID, dtype=torch.float32):
+    return [x.requires_grad_() for x in sharded(make_params(SHAPES, dtype=dtype), mesh)]
+
+
+def train_sharded(optimizer, steps, mesh=GRID):
+    params = params_of(optimizer)
+    sources = make_params(SHAPES, dtype=params[0].dtype)
+    for step in steps:
+        give_grads(sources, step)
+        for param, grad in zip(params, sharded([x.grad for x in sources], mesh), strict=True):
+            param.grad = grad
+        optimizer.step()
+        sync()
+    return optimizer
+
+
+def assert_sharded_like_params(optimizer):
+    for param in params_of(optimizer)[:3]:
+        tiles = xs.wrap_as_sharded_tensor(param).local_shards[0].data.shape
+        assert tiles != param.shape
+        for key, tensor in optimizer.state[param].items():
+            if tensor.shape == param.shape:
+                assert spec_of(tensor) == spec_of(param), (key, spec_of(tensor), spec_of(param))
+            elif tensor.ndim:
+                shard = xs.wrap_as_sharded_tensor(tensor).local_shards[0].data.shape
+                assert list(shard) == list(map(min, tensor.shape, tiles)), (key, shard)
+
+
+def newest_collectives():
+    text = max(FOLDER.glob("hlo/*after_optimizations.txt")).read_text()
+    return set(re.findall(r" (all-gather|all-to-all|all-reduce|collective-permute)[-a-z]*\(", text))
+
+
+def every_rule():
+    for case in cases.ONE_EACH:
+        ours = case.ours(sharded_params())
+        with xla_counts() as counts:
+            train_sharded(ours, range(3))
+        assert (counts.compiles, counts.host_reads, counts.executions) == (1, 0, 3), (case, counts)
+        assert not case.elementwise or not newest_collectives(), (case, newest_collectives())
+        assert_sharded_like_params(ours)
+        assert_same(ours, train(case.reference(make_params(SHAPES)), 3), **case.tolerance)
+
+
+def features():
+    for name, mode in (
+        ("AdamW", {"rounding": "stochastic"}),
+        ("Adafactor", {"master_weights": True}),
+    ):
+        kind, options = (
+            getattr(xla_optim, name),
+            {"max_grad_norm": 1.0, "skip_nonfinite": True, **mode},
+        )
+        ours = kind(sharded_params(dtype=torch.bfloat16), **options)
+        ours.init_state()
+        assert_sharded_like_params(ours)
+        with xla_counts() as counts:
+            train_sharded(ours, range(3))
+        assert (counts.compiles, counts.host_reads) == (1, 0), counts
+        assert name != "AdamW" or newest_collectives() == {"all-reduce"}, newest_collectives()
+        assert_sharded_like_params(ours)
+        whole = train(kind(make_params(SHAPES, dtype=torch.bfloat16), **options), 3)
+        torch.testing.assert_close(ours.grad_norm.cpu(), whole.grad_norm)
+        assert_same(ours, whole, rtol=2**-7, atol=1e-5)
+
+
+def fsdp_v2():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 4))
+    mesh, results = xs.Mesh([0, 1, 2, 3], (4, 1), ("fsdp", "model")), []
+    for kind in (xla_optim.AdamW, torch.optim.AdamW):
+        wrapped = SpmdFullyShardedDataParallel(copy.deepcopy(model).to("xla"), mesh=mesh)
+        optimizer = kind(wrapped.parameters(), lr=0.01)
+        with xla_counts() as counts:
+            for step in range(4):
+                inputs = torch.linspace(-1, step, 64).view(8, 8).to("xla")
+                xs.mark_sharding(inputs, mesh, ("fsdp", None))
+                optimizer.zero_grad()
+                wrapped(inputs).square().mean().backward()
+                optimizer.step()
+                sync()
+        results.append((optimizer, counts))
+    (ours, our_counts), (reference, their_counts) = results
+    assert our_counts.compiles <= their_counts.compiles and our_counts.host_reads == 0, results
+    for param in params_of(ours):
+        assert "devices=" in spec_of(param) == spec_of(ours.state[param]["exp_avg"])
+    assert_same(ours, reference, rtol=1e-4)
+
+
+def checkpoints():
+    def save(optimizer, path):
+        contents = {
+            "optimizer": optimizer.state_dict(),
+            "params": dict(enumerate(params_of(optimizer))),
+        }
+        dcp.save(contents, checkpoint_id=path, planner=xc.SPMDSavePlanner())
+
+    def load(optimizer, path):
+        contents = {
+            "optimizer": optimizer.state_dict(),
+            "params": dict(enumerate(params_of(optimizer))),
+        }
+        with torch.no_grad():
+            dcp.load(contents, checkpoint_id=path, planner=xc.SPMDLoadPlanner())
+        optimizer.load_state_dict(contents["optimizer"])
+
+    for case in cases.IN_TORCH:
+        first = train_sharded(case.ours(sharded_params()), range(2))
+        save(first, FOLDER / case.name)
+        with xla_counts() as counts:
+            train_sharded(first, range(2, 4))
+        assert (counts.compiles, counts.host_reads) == (0, 0), (case, counts)
+
+        for mesh in (GRID, LINE):
+            resumed = case.ours(sharded_params(mesh))
+            resumed.init_state()
+            load(resumed, FOLDER / case.name)
+            assert_sharded_like_params(resumed)
+            with xla_counts() as counts:
+                train_sharded(resumed, range(2, 4), mesh)
+            assert (counts.compiles, counts.host_reads) == (mesh is LINE, 0), (case, counts)
+            assert_same(
+                resumed, first, **({"rtol": 0, "atol": 0} if mesh is GRID else case.tolerance)
+            )
+
+        # To torch.optim on the CPU through the same files, and back as a plain state dict.
+        theirs = train(case.reference(make_params(SHAPES)), 1)
+        load(theirs, FOLDER / case.name)
+        back = case.ours([x.requires_grad_() for x in sharded(snapshot(theirs)["params"], GRID)])
+        back.load_state_dict(theirs.state_dict())
+        assert_sharded_like_params(back)
+        assert_same(train_sharded(back, range(2, 4)), train(theirs, 2, start=2), **case.tolerance)
+
+
+for check in {"training": [every_rule, features, fsdp_v2], "checkpoints": [checkpoints]}[
+    sys.argv[1]
+]:
+    check()
+print("passed")

@@ -1,0 +1,32 @@
+"""Jobs that need a process, or several, of their own. Each script asserts as it goes."""
+
+from pathlib import Path
+
+import pytest
+
+from support.training import run_python
+
+JOBS = Path(__file__).parent / "jobs"
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("job", ["training", "checkpoints"])
+def test_spmd(job, tmp_path):
+    output = run_python(
+        "-m", "support.offline", JOBS / "spmd.py", job, tmp_path, env={"CPU_NUM_DEVICES": "4"}
+    )
+    assert "passed" in output
+
+
+@pytest.mark.xla
+def test_launch_zero_and_fsdp():
+    assert "passed" in run_python("-m", "support.offline", JOBS / "replicas.py")
+
+
+def test_ddp_and_fsdp2_on_two_gloo_ranks(tmp_path):
+    assert run_python(JOBS / "gloo.py", tmp_path / "store").count("passed") == 2
+
+
+@pytest.mark.xla
+def test_soak():
+    assert "passed" in run_python(JOBS / "soak.py")

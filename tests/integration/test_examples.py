@@ -1,0 +1,41 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import cases
+from support.training import assert_same, make_params, run_python, train
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("command", "env"),
+    [
+        ("custom_rule.py", {}),
+        pytest.param("plain_loop.py --steps 40", {}, marks=pytest.mark.xla),
+        pytest.param(
+            "spmd_transformer.py --steps 10 --layers 1",
+            {"CPU_NUM_DEVICES": "4"},
+            marks=pytest.mark.xla,
+        ),
+        pytest.param("finetune_trainer.py --tiny --steps 15", {}, marks=pytest.mark.xla),
+    ],
+    ids=lambda value: value.split(".")[0] if isinstance(value, str) else "",
+)
+def test_the_example_learns(command, env):
+    script, *arguments = command.split()
+    output = run_python("-m", "support.offline", EXAMPLES / script, *arguments, env=env)
+    losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
+    assert losses[-1] < 0.85 * losses[0]
+
+
+def test_the_custom_rule_is_adabelief(device):
+    kind = runpy.run_path(str(EXAMPLES / "custom_rule.py"))["AdaBelief"]
+    ours = train(kind(make_params(cases.SHAPES, device), lr=0.1), 5)
+    assert_same(ours, train(kind(make_params(cases.SHAPES), lr=0.1, foreach=False), 5))
+    # After one step the mean is 0.1 g, so the surprise is 0.9 g.
+    (param,) = train(kind(make_params([(4,)]), lr=0.09), 1).param_groups[0]["params"]
+    torch.testing.assert_close(param, make_params([(4,)])[0] - 0.1 * param.grad.sign())

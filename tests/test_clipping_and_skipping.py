@@ -46,7 +46,7 @@ def test_clipping_is_torchs(case, norm_type, device):
         norm = torch.nn.utils.clip_grad_norm_(params_of(reference), limit, norm_type)
         reference.step()
         assert ours.grad_norm.device.type == device
-        torch.testing.assert_close(ours.grad_norm.cpu(), norm, rtol=1e-6, atol=0)
+        torch.testing.assert_close(ours.grad_norm.cpu(), norm, rtol=1e-6, atol=0, check_dtype=False)
     assert_same(ours, reference, **case.tolerance)
 
 

@@ -321,9 +321,14 @@ def test_reading_saving_and_loading_state_leave_the_training_graph_alone(options
         lambda: [x.cpu() for state in optimizer.state.values() for x in state.values()],
         lambda: [list(state.values()) for state in optimizer.state.values()],
         optimizer.state_dict,
+        lambda: [
+            s.update({k: x.to(x.device)}) for s in optimizer.state.values() for k, x in s.items()
+        ],
         lambda: optimizer.load_state_dict(optimizer.state_dict()),
     ):
-        held.append(look())
+        with xla_counts() as counts:
+            held.append(look())
+        assert counts.compiles == 0
         with xla_counts() as counts:
             for step in range(2):
                 held.append(model_step(model, optimizer, step))

@@ -167,6 +167,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _export(self: Any, state_dict: dict[str, Any]) -> None:
         state_dict["state"] = checkpoint.export_state(state_dict["state"])
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for param, key in zip(group["params"], saved["params"], strict=True):
+                checkpoint.gather_factored(state_dict["state"].get(key, {}), param)
         skipped = self._stepper.skipped
         if skipped is not None:
             checkpoint.launch_pending([skipped])

@@ -223,14 +223,18 @@ def pending_graph_hash(tensor: Tensor) -> bytes | None:
     return bytes(bindings()._get_graph_hash([tensor])) if is_pending([tensor]) else None
 
 
-def compute(tensors: list[Tensor]) -> None:
-    """Turn these tensors, and no others, into device data."""
-    bindings()._xla_sync_multi(tensors, devices=[], wait=False, sync_xla_data=True)
+def supply_value(view: Tensor, value: Tensor) -> None:
+    """Tell a view what it holds, from the host, so that nothing has to compute it."""
+    if is_functional(view):
+        torch._sync(view)  # type: ignore[attr-defined]
+        with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
+            # Unlike `copy_`, this keeps the value on the host, where saving will want it.
+            torch._copy_from_and_resize(value.clone(), torch._from_functional_tensor(view))
 
 
-def sync(device: torch.device) -> None:
+def sync(device: torch.device, *, wait: bool = False) -> None:
     """Launch everything pending, as `torch_xla.sync()` does, but leave step closures queued."""
-    bindings()._xla_step_marker(str(device), [], wait=False, reset_scope=False)
+    bindings()._xla_step_marker(str(device), [], wait=wait, reset_scope=False)
     bindings()._set_all_reduce_token(str(device), None)
 
 

@@ -62,7 +62,7 @@ class Column:
         outgrown = self._is_counter and (value.max() if is_vector else value) >= FLOAT32_COUNTS_TO
         for pack, indices, places in self._segments:
             if outgrown:
-                pack.tensor = pack.tensor.double()
+                pack.widen()
             pack.tensor.numpy()[indices] = value[places] if is_vector else value
 
     def read_device(self) -> Tensor:

@@ -31,7 +31,7 @@ def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
     ]
     packs = list(dict.fromkeys(row.pack for _, _, row in rows))
     launch_pending(pack.tensor for pack in packs)
-    Pack.compute_rows([pack for pack in packs if not pack.holds_scalars])
+    Pack.fetch_rows([pack for pack in packs if not pack.holds_scalars])
 
     scalars = [item for item in rows if item[2].pack.holds_scalars]
     values = read_scalars([row for _, _, row in scalars])
@@ -44,12 +44,25 @@ def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
     return exported
 
 
+def gather_factored(state: dict[Any, Any], param: Tensor) -> None:
+    """Puts sharded state that is smaller than its parameter on the CPU.
+
+    It is replicated along the axes that it lacks, and torch_xla's SPMD planner silently leaves
+    partly replicated tensors out of a checkpoint.
+    """
+    if is_xla(param) and xla_runtime.is_spmd():
+        for key, value in state.items():
+            if isinstance(value, Tensor) and is_xla(value) and value.shape != param.shape:
+                launch_pending([value])
+                state[key] = value.cpu()
+
+
 def launch_pending(tensors: Iterable[Tensor]) -> None:
     """Reading a result of the step in flight would compile a part of its graph. Run it whole."""
     on_xla = [tensor for tensor in tensors if is_xla(tensor)]
     if on_xla and xla_runtime.is_pending(on_xla):
         for device in {tensor.device for tensor in on_xla}:
-            xla_runtime.sync(device)
+            xla_runtime.sync(device, wait=True)
 
 
 def merge_groups(
@@ -98,6 +111,8 @@ def merge_groups(
 def take_ownership(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
     """Replace the checkpoint's values in the batches by ones that nobody else holds."""
     from_xla = []
+    values = (x for batch in batches for member in batch.members for x in member.state.values())
+    launch_pending(value for value in values if isinstance(value, Tensor))
     for batch in batches:
         for member in batch.members:
             held = slots(current.get(member.param, {}))
@@ -111,9 +126,9 @@ def take_ownership(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> N
                     from_xla.append((member.state, key))
                 elif not is_xla(member.param):  # An upload is a copy.
                     member.state[key] = _copy_to(value, member.param.device)
-    copies = xla_runtime.download([state[key].detach() for state, key in from_xla])
+    copies = xla_runtime.download([state[key] for state, key in from_xla])
     for (state, key), value in zip(from_xla, copies, strict=True):
-        state[key] = value
+        state[key] = value.detach()
 
 
 def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, ItemsView, Iterator, Mapping, MutableMapping, ValuesView
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
 from xla_optim import xla_runtime
@@ -17,7 +19,8 @@ class Pack:
     def __init__(self, tensor: Tensor, *, holds_scalars: bool, uniform: bool = False) -> None:
         self.tensor, self.holds_scalars = tensor, holds_scalars
         self.size = len(tensor)
-        self._views: list[Tensor] | None = None
+        self._views: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._fetched: list[Tensor] = []
         self.set_uniform(uniform)
 
     @property
@@ -30,26 +33,41 @@ class Pack:
 
     def row(self, index: int) -> Tensor:
         """A view, which edits the pack and sees its later updates."""
-        if self._views is None:
-            if is_xla(self.tensor) and not xla_runtime.is_pending([self.tensor]):
-                Pack.compute_rows([self])
-            else:
-                return self.tensor[index]
-        assert self._views is not None
-        return self._views[index]
+        if is_xla(self.tensor) and not self._fetched and not xla_runtime.is_pending([self.tensor]):
+            Pack.fetch_rows([self])
+        return self._view(index)
+
+    def is_row(self, index: int, value: object) -> bool:
+        return value is not None and self._views.get(index) is value
 
     @staticmethod
-    def compute_rows(packs: "list[Pack]") -> None:
-        """Run one small XLA program for all views, which would else join the training graph."""
-        views = []
-        for pack in packs:
-            pack._views = pack._views or [pack.tensor[i] for i in range(pack.size)]
-            views.extend(pack._views)
-        if views and xla_runtime.is_pending(views):
-            xla_runtime.compute(views)
+    def fetch_rows(packs: "list[Pack]") -> None:
+        """Give the views of XLA packs their values, in one read.
+
+        A view is otherwise a pending slice, which compiles when it is read, and changes the
+        training graph while it is alive.
+        """
+        for pack, values in zip(
+            packs, xla_runtime.download([p.tensor for p in packs]), strict=True
+        ):
+            pack._fetched = [pack._view(index) for index in range(pack.size)]
+            for view, value in zip(pack._fetched, values, strict=True):
+                xla_runtime.supply_value(view, value)
 
     def release_rows(self) -> None:
-        self._views = None
+        """The pack is about to change."""
+        self._fetched = []
+
+    def _view(self, index: int) -> Tensor:
+        view = self._views.get(index)
+        if view is None:
+            view = self._views[index] = self.tensor[index]
+        return view
+
+    def widen(self) -> None:
+        if self.tensor.dtype is not torch.float64:
+            self.tensor = self.tensor.double()
+            self._views.clear()
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,12 +143,18 @@ class ParamState(dict[Any, Any]):
         key, slot = super().popitem()
         return key, resolve(slot)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        # `state[key] = state[key].to(device)` usually puts back what it took out.
+        slot = super().get(key)
+        if not (isinstance(slot, Row) and slot.pack.is_row(slot.index, value)):
+            self.changes.count += 1
+            super().__setitem__(key, value)
+
     setdefault: Any = MutableMapping.setdefault
-    __setitem__ = _counted(dict.__setitem__)
     __delitem__ = _counted(dict.__delitem__)
     __ior__ = _counted(dict.__ior__)
     clear = _counted(dict.clear)
-    update = _counted(dict.update)
+    update: Any = MutableMapping.update
 
 
 def slots(state: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -47,6 +47,7 @@ _HOST: dict[str, Callable[..., Any]] = {
 
 _TORCH_TAKING_NUMBERS: dict[str, Callable[..., Any]] = {
     **_OPERATORS,
+    "ne": lambda a, b: ~(a == b),  # DTensor has `==` between tensors, but not `!=`.
     "imul": operator.mul,
     "xor": operator.xor,
 }
@@ -101,7 +102,8 @@ def on_torch(node: Node, args: list[Any], like: Tensor, dtype: torch.dtype) -> A
     if op == "float":
         return x.to(dtype)
     if op == "shr":
-        return (x >> node.attr) & ((1 << (32 - node.attr)) - 1)
+        # Not `>>`, which DTensor takes for an in-place op and silently skips.
+        return torch.bitwise_right_shift(x, node.attr) & ((1 << (32 - node.attr)) - 1)
     if op == "full":
         if node.dims is None or node.dims == like.shape:
             return torch.zeros_like(like, dtype=dtype) + x

@@ -1,5 +1,6 @@
 """`xm.optimizer_step`, ZeRO-1 and FSDP under `torch_xla.launch`, against torch.optim."""
 
+import io
 import itertools
 
 import pytest
@@ -64,7 +65,9 @@ def main(_):
     first = zero(xla_optim.NAdam, new_model(), save_master_weights=True)
     second = zero(xla_optim.NAdam, new_model(), save_master_weights=True)
     run(first, range(2))
-    second[1].load_state_dict(first[1].state_dict())
+    file = io.BytesIO()
+    xm.save(first[1].state_dict(), file)
+    second[1].load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     torch.testing.assert_close(run(second, range(2, 4))[0], run(first, range(2, 4))[0])
 
     run(plain(xla_optim.LAMB, new_model(), max_grad_norm=1.0), range(1))

@@ -197,6 +197,29 @@ def test_views_see_the_update_and_versions_advance():
     assert params[0]._version > version
 
 
+@pytest.mark.parametrize("origin", ["own buffer", "slice of a buffer", "transposed later"])
+def test_views_made_and_edited_in_the_middle_of_a_run(origin):
+    results = []
+    for kind, device in ((xla_optim.Adam, "xla"), (torch.optim.Adam, "cpu")):
+        start = torch.arange(24.0).view(6, 4)
+        sliced = origin == "slice of a buffer"
+        param = torch.nn.Parameter(start.to(device)[:4] if sliced else start[:4].to(device))
+        optimizer = train(kind([param], lr=0.1), 3)
+        if origin == "transposed later":
+            param.data = param.data.t()
+        train(optimizer, 2, start=3)
+        param.data[1].mul_(2)  # A view that is gone by the next step.
+        train(optimizer, 3, start=5)
+        held, old = param.detach()[2], param.data
+        train(optimizer, 2, start=8)
+        seen = held.cpu().clone()
+        param.data = torch.ones(4, 4).to(device)
+        new_view = param.detach()[0]
+        train(optimizer, 3, start=10)
+        results.append([seen, old.cpu(), new_view.cpu(), param.detach().cpu()])
+    torch.testing.assert_close(*results)
+
+
 def test_a_copy_of_a_parameter_does_not_follow_it():
     params = make_params(cases.SHAPES, "xla")
     optimizer = train(xla_optim.Adam(params, lr=0.1), 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from xla_optim import batching, config, options
+from xla_optim import batching, config, options, step_hooks
 from xla_optim.backends import compiled
 from xla_optim.rule import Rule
 from xla_optim.state import checkpoint
@@ -38,6 +38,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Rule]
+    profile_hook_step = staticmethod(step_hooks.with_hooks)
     _step_supports_amp_scaling = True
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:

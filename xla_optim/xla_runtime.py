@@ -7,8 +7,10 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import operator
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +22,8 @@ Op: TypeAlias = Any
 Computation: TypeAlias = Any
 
 _FUNCTIONALIZE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+
+_HOLDERS_WITHOUT_VIEWS = 2  # Of a storage: its parameter, and our own reference.
 
 _TYPE_NAMES = {
     torch.bool: "pred",
@@ -152,36 +156,88 @@ def call(name: str, computation: Computation, inputs: list[Tensor]) -> list[Tens
     return list(bindings()._xla_user_computation(name, inputs, computation))
 
 
+class ParamList:
+    """XLA parameters, with the cheapest ways to check and to overwrite many of them.
+
+    New values go into the XLA tensors under the functional wrappers, which so keep their ids and
+    shardings and donate their buffers. Committing the update to a wrapper is what lets its views
+    see it, and costs more than the copy. It can be left out while no view exists, if the XLA
+    tensor is also the base that later views will be made from.
+    """
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
+        self._all_wrapped = all(map(is_functional, params))
+        self._forms = self._read_forms()
+        # The XLA tensors known to be such bases. Weak: a live one would be a graph output.
+        self._bases: list[object] = [None] * len(params)
+        self._storages = [param.untyped_storage() for param in params]
+        self._addresses = [storage._cdata for storage in self._storages]
+
+    def unchanged(self) -> bool:
+        """Whether shapes and dtypes still are what they were. Reading a shape is slow on XLA."""
+        return all(self._are_known_bases(self._bare())) or self._read_forms() == self._forms
+
+    def overwrite(self, values: list[Tensor]) -> None:
+        bare = self._bare()
+        torch._foreach_copy_(bare, values)
+        known = list(self._are_known_bases(bare))
+        holders = list(map(torch._C._storage_Use_Count, self._addresses))
+        if not all(known) or max(holders) > _HOLDERS_WITHOUT_VIEWS:
+            self._commit(
+                {
+                    index: param
+                    for index, param in enumerate(self.params)
+                    if (not known[index] or holders[index] > _HOLDERS_WITHOUT_VIEWS)
+                    and is_functional(param)
+                }
+            )
+        torch.autograd.graph.increment_version(self.params)
+
+    def _commit(self, params: dict[int, Tensor]) -> None:
+        # Asking for an id rebuilds a tensor from its base, so all must be committed before the
+        # second round. A slice of a base comes out of that with a new id.
+        tensor_id = bindings()._xla_get_tensor_id
+        written = list(map(tensor_id, params.values()))
+        for param in params.values():
+            torch._functionalize_commit_update(param)
+        for (index, param), old_id in zip(params.items(), written, strict=True):
+            is_base = tensor_id(param) == old_id
+            self._bases[index] = (
+                weakref.ref(torch._from_functional_tensor(param)) if is_base else None
+            )
+            self._storages[index] = param.untyped_storage()
+            self._addresses[index] = self._storages[index]._cdata
+
+    def _bare(self) -> list[Tensor]:
+        if self._all_wrapped:
+            return list(map(torch._from_functional_tensor, self.params))
+        return [torch._from_functional_tensor(p) if is_functional(p) else p for p in self.params]
+
+    def _are_known_bases(self, bare: list[Tensor]) -> Iterator[bool]:
+        return map(operator.is_, map(weakref.ref, bare), self._bases)
+
+    def _read_forms(self) -> list[object]:
+        return [(param.shape, param.dtype) for param in self.params]
+
+
 def update(
     name: str,
     computation: Computation,
-    params: list[Tensor],
+    params: ParamList,
     state: list[Tensor],
     other_inputs: list[Tensor],
 ) -> None:
     """Record one IR node whose results take over the buffers of `params` and `state`."""
+    inputs, count = [*params.params, *state, *other_inputs], len(params.params)
     # Without the Functionalize key the results are bare XLA tensors, which cost half as much.
     with (
         torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE),
         torch._C._AutoDispatchBelowADInplaceOrView(),
     ):
-        results = bindings()._xla_user_computation(
-            name, [*params, *state, *other_inputs], computation
-        )
-        _copy_into(params, results[: len(params)])
-        _replace(state, results[len(params) :])
-
-
-def _copy_into(targets: list[Tensor], results: list[Tensor]) -> None:
-    """The cheapest commit. The XLA tensor under each wrapper keeps its id and its sharding."""
-    wrappers = list(filter(is_functional, targets))
-    if len(wrappers) == len(targets):
-        bare = list(map(torch._from_functional_tensor, targets))
-    else:
-        bare = [torch._from_functional_tensor(t) if is_functional(t) else t for t in targets]
-    torch._foreach_copy_(bare, results)
-    for wrapper in wrappers:
-        torch._functionalize_commit_update(wrapper)  # Views of it see the update.
+        results = bindings()._xla_user_computation(name, inputs, computation)
+        params.overwrite(results[:count])
+        _replace(state, results[count:])
 
 
 def _replace(targets: list[Tensor], results: list[Tensor]) -> None:
@@ -203,7 +259,8 @@ is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor as device data. `Tensor.to` would turn a 0-d zero or one into a constant."""
-    uploaded: Tensor = bindings()._xla_tensors_from_aten([tensor.detach()], [str(device)])[0]
+    detached = tensor.detach() if tensor.requires_grad else tensor
+    uploaded: Tensor = bindings()._xla_tensors_from_aten([detached], [str(device)])[0]
     return uploaded
 
 

@@ -14,7 +14,6 @@ from xla_optim.backends.xla_computation import BatchRefs, Blueprint, MemberRefs,
 from xla_optim.batch import Batch
 from xla_optim.graph import Level, Node
 from xla_optim.state.store import Pack, Row
-from xla_optim.tensors import is_xla
 
 # XLA's tuples cost time quadratic in their length, so very many parameters take several nodes.
 MAX_PARAMS = 512
@@ -25,7 +24,8 @@ class XlaRunner(Runner):
 
     def __init__(self, batches: list[Batch], grads: Grads) -> None:
         self._batches = batches
-        self._device, self._dtype = batches[0].device, batches[0].program.dtype
+        self._device = batches[0].device
+        self._dtype = np.float64 if batches[0].program.dtype is torch.float64 else np.float32
         self._stages = [HostStage(batch, batch.program.uploads) for batch in batches]
         # XLA pairs donated inputs with outputs in order, and outputs are in order of creation.
         members = sorted((m for b in batches for m in b.members), key=lambda m: m.position)
@@ -36,11 +36,13 @@ class XlaRunner(Runner):
         self._input_of = {id(param): index for index, param in enumerate(self._params)}
         self._device_numbers: list[tuple[int, Node]] = []
         self._refs = self._lay_out()
-        self._expected = self._describe(grads)
+        self._writer = xla_runtime.ParamList(self._params)
+        self._grad_dtypes = [grads[position].dtype for position in self._positions]
         self._computations: dict[object, xla_runtime.Computation] = {}
 
     def fits(self, grads: Grads) -> bool:
-        return self._describe(grads) == self._expected
+        dtypes = [grads[position].dtype for position in self._positions]
+        return dtypes == self._grad_dtypes and self._writer.unchanged()
 
     def run(self, grads: Grads, numbers: Numbers) -> None:
         results, uniform, uploads = [], [], []
@@ -55,7 +57,7 @@ class XlaRunner(Runner):
                     uploads += np.broadcast_to(values[node], len(batch.members)).tolist()
         live = [self._here(numbers[group][node.attr]) for group, node in self._device_numbers]
         # One vector: torch_xla would make constants of 0 and 1, and merge equal scalars.
-        vector = torch.from_numpy(np.array(uploads, dtype=np.float64)).to(self._dtype)
+        vector = torch.from_numpy(np.array(uploads, dtype=self._dtype))
         inputs = [grads[position] for position in self._positions]
         inputs += [*live, xla_runtime.upload(vector, self._device)]
 
@@ -69,8 +71,7 @@ class XlaRunner(Runner):
         for pack in self._packs:
             pack.release_rows()
         computation = self._computations[key]
-        xla_runtime.update("xla::optimizer_step", computation, self._params, self._state, inputs)
-        torch.autograd.graph.increment_version(self._params)
+        xla_runtime.update("xla::optimizer_step", computation, self._writer, self._state, inputs)
         for batch, stage, values, alike in zip(
             self._batches, self._stages, results, uniform, strict=True
         ):
@@ -78,14 +79,6 @@ class XlaRunner(Runner):
             if batch.program.scalars_on_device:
                 for column in stage.columns.values():
                     column.set_uniform(alike)
-
-    def _describe(self, grads: Grads) -> list[object]:
-        return [
-            [param.shape for param in self._params],
-            [param.dtype for param in self._params],
-            [grads[position].dtype for position in self._positions],
-            [is_xla(param) for param in self._params],
-        ]
 
     def _here(self, number: Any) -> Tensor:
         if number.is_cpu:

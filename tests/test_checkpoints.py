@@ -130,7 +130,7 @@ def test_old_and_foreign_checkpoints(age, device):
     ("name", "options"),
     [("Adam", {}), ("AdamW", {}), ("SGD", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5})],
 )
-def test_syncfree_checkpoints(name, options):
+def test_syncfree_checkpoints(name, options, tmp_path):
     from torch_xla.amp import syncfree
 
     def run(optimizer, steps):
@@ -144,7 +144,8 @@ def test_syncfree_checkpoints(name, options):
         getattr(library, name)(make_params(cases.MATRICES, "xla"), lr=0.1, **options)
         for library in (syncfree, xla_optim)
     )
-    run(continue_in(ours, run(source, [0, 1]), through_a_file(source.state_dict())), [2, 3])
+    saved = save_with_xm(run(source, [0, 1]).state_dict(), tmp_path / "saved.pt")
+    run(continue_in(ours, source, saved), [2, 3])
     reference = train(getattr(torch.optim, name)(make_params(cases.MATRICES), lr=0.1, **options), 4)
     torch.testing.assert_close(
         snapshot(ours)["params"], snapshot(reference)["params"], rtol=1e-4, atol=1e-5

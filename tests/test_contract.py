@@ -111,7 +111,8 @@ def test_schedulers(scheduler, name, device):
     "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"]
 )
 def test_a_copy_trains_on_by_itself(case, clone, device):
-    original = train(case.ours(make_params(case.shapes, device)), 2)
+    # No 0-d tensors: on torch_xla 2.5 two equal ones share a buffer, which a step then frees.
+    original = train(case.ours(make_params(case.shapes[:4], device)), 2)
     twin = clone(original)
     sync()
     train(original, 2, start=2)
@@ -226,12 +227,14 @@ def test_differentiable(case):
 
 
 def test_differentiable_gradients_are_torchs(device):
+    # Before 2.6, torch's Adam cannot be differentiated through more than one step.
+    scales = (1.0, -0.5) if xla_optim.config.torch_release() > (2, 5) else (1.0,)
     results = []
     for kind, where in ((xla_optim.Adam, device), (torch.optim.Adam, "cpu")):
         start, grad = make_params([(3,), (3,)], where)
         param = start.clone()
         optimizer = kind([param], lr=0.1, eps=0.1, differentiable=True)
-        for scale in (1.0, -0.5):
+        for scale in scales:
             param.grad = grad * scale + 0.3
             optimizer.step()
         results.append([x.cpu() for x in torch.autograd.grad(param.square().sum(), (start, grad))])

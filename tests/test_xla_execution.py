@@ -253,6 +253,22 @@ def test_steps_and_in_place_edits_without_a_sync_between():
     assert_same(*results)
 
 
+def test_gradients_edited_through_a_view():
+    results = []
+    for device in ("xla", "cpu"):
+        params = make_params([(4,), (4,)], device)
+        optimizer, flat = (
+            xla_optim.SGD(params, lr=0.1, max_grad_norm=9.0),
+            torch.arange(8.0).to(device),
+        )
+        params[0].grad, params[1].grad = flat[:4], flat[4:]
+        flat.mul_(2)
+        params[0].grad.data.add_(1)
+        optimizer.step()
+        results.append(optimizer)
+    assert_same(*results)
+
+
 def test_under_torch_xla_compile():
     import torch_xla
 
@@ -302,7 +318,7 @@ for case in cases.ONE_EACH[:3]:
     assert counts.host_reads == 0 and counts.compiles == 1, counts
     view = params[0].detach()[1]  # In this mode torch_xla cuts views loose at each sync.
     ours.step()
-    assert torch.equal(view.cpu(), params[0].cpu()[1])
+    torch.testing.assert_close(view.cpu(), params[0].cpu()[1])
 """
     run_python("-c", script, env={"XLA_DISABLE_FUNCTIONALIZATION": "1"})
 

@@ -151,9 +151,22 @@ def device_type(tensor: Tensor) -> tuple[torch.dtype, tuple[int, ...]]:
     return _DTYPES[shape["type"]], tuple(shape["sizes"])
 
 
+@functools.cache
+def _bindings_read_stale_views() -> bool:
+    return torch.__version__.startswith("2.5.")
+
+
+def _current(tensors: list[Tensor]) -> list[Tensor]:
+    """Applies edits made through views, which torch_xla's bindings only do from 2.6."""
+    if _bindings_read_stale_views():
+        for tensor in filter(is_functional, tensors):
+            torch._sync(tensor)
+    return tensors
+
+
 def call(name: str, computation: Computation, inputs: list[Tensor]) -> list[Tensor]:
     """Record the computation as one IR node, and return its results."""
-    return list(bindings()._xla_user_computation(name, inputs, computation))
+    return list(bindings()._xla_user_computation(name, _current(inputs), computation))
 
 
 class ParamList:
@@ -195,13 +208,13 @@ class ParamList:
         torch.autograd.graph.increment_version(self.params)
 
     def _commit(self, params: dict[int, Tensor]) -> None:
-        # Asking for an id rebuilds a tensor from its base, so all must be committed before the
-        # second round. A slice of a base comes out of that with a new id.
+        # Rebuilding a tensor from its base drops what is not committed, so commit all first.
         tensor_id = bindings()._xla_get_tensor_id
         written = list(map(tensor_id, params.values()))
         for param in params.values():
             torch._functionalize_commit_update(param)
         for (index, param), old_id in zip(params.items(), written, strict=True):
+            torch._sync(param)  # A slice of a base comes out of this with a new id.
             is_base = tensor_id(param) == old_id
             self._bases[index] = (
                 weakref.ref(torch._from_functional_tensor(param)) if is_base else None
@@ -229,7 +242,7 @@ def update(
     other_inputs: list[Tensor],
 ) -> None:
     """Record one IR node whose results take over the buffers of `params` and `state`."""
-    inputs, count = [*params.params, *state, *other_inputs], len(params.params)
+    inputs, count = _current([*params.params, *state, *other_inputs]), len(params.params)
     # Without the Functionalize key the results are bare XLA tensors, which cost half as much.
     with (
         torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE),
@@ -266,12 +279,12 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 def download(tensors: list[Tensor]) -> list[Tensor]:
     """CPU copies, in one transfer."""
-    return list(bindings()._xla_get_cpu_tensors(tensors)) if tensors else []
+    return list(bindings()._xla_get_cpu_tensors(_current(tensors))) if tensors else []
 
 
 def is_pending(tensors: list[Tensor]) -> bool:
     """Whether any of them has yet to be computed."""
-    return any(bindings()._check_tensor_need_materialization(tensors))
+    return any(bindings()._check_tensor_need_materialization(_current(tensors)))
 
 
 def pending_graph_hash(tensor: Tensor) -> bytes | None:
@@ -283,7 +296,7 @@ def pending_graph_hash(tensor: Tensor) -> bytes | None:
 def supply_value(view: Tensor, value: Tensor) -> None:
     """Tell a view what it holds, from the host, so that nothing has to compute it."""
     if is_functional(view):
-        torch._sync(view)  # type: ignore[attr-defined]
+        torch._sync(view)
         with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
             # Unlike `copy_`, this keeps the value on the host, where saving will want it.
             torch._copy_from_and_resize(value.clone(), torch._from_functional_tensor(view))

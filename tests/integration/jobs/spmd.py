@@ -158,6 +158,7 @@ def checkpoints():
         with torch.no_grad():
             dcp.load(contents, checkpoint_id=path, planner=xc.SPMDLoadPlanner())
         optimizer.load_state_dict(contents["optimizer"])
+        torch_xla.sync(wait=True)  # Loading an unsharded parameter leaves a copy pending.
 
     for case in cases.IN_TORCH:
         first = train_sharded(case.ours(sharded_params()), range(2))

@@ -1,0 +1,189 @@
+"""Step time and extra memory off XLA, against torch.optim and the memory's streaming limit.
+
+`--device cuda --tests` runs the CUDA tests first, so one command covers a GPU.
+"""
+
+import argparse
+import ctypes
+import functools
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import xla_optim
+from xla_optim import build_cache, optimizers
+from xla_optim.bench import models
+
+BLOCK = [(2304, 768), (2304,), (768, 768), (3072, 768), (3072,), (768, 3072), *[(768,)] * 6]
+SETS = {
+    "large": BLOCK * 4,
+    "small": [tuple(param.shape) for param in models.reference_model().parameters()],
+}
+OPTIONS = {"SGD": {"momentum": 0.9}}
+
+# Reads a gradient, and reads and writes the other arrays, with next to no arithmetic.
+STREAM = """
+#include <stdint.h>
+extern "C" void stream(int64_t size, int threads, const float* grad, float** arrays) {{
+  float {pointers};
+#pragma omp parallel for simd num_threads(threads)
+  for (int64_t i = 0; i < size; ++i) {{ {updates} }}
+}}
+"""
+
+
+def streaming_step(elements, arrays, device):
+    """The least that a rule with so many written arrays must do."""
+    grad = torch.randn(elements, device=device)
+    written = torch.randn(arrays, elements + 1040, device=device)  # Padded against cache aliasing.
+    if device == "cuda":  # The same number of bytes through one in-place op.
+        moved = torch.randn((2 * arrays + 1) * elements // 2, device=device)
+        return lambda: moved.add_(1.0)
+    source = STREAM.format(
+        pointers=", ".join(f"*a{i} = arrays[{i}]" for i in range(arrays)),
+        updates=" ".join(f"a{i}[i] += grad[i];" for i in range(arrays)),
+    )
+    stream = build_cache.load_library("stream", source, ["-O3", "-fopenmp"]).stream
+    stream.argtypes = [ctypes.c_int64, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
+
+    def step():
+        rows = (ctypes.c_void_p * arrays)(*(row.data_ptr() for row in written))
+        stream(elements, torch.get_num_threads(), grad.data_ptr(), rows)
+
+    return step
+
+
+def contenders(name, shapes, device):
+    def build(kind, **flags):
+        torch.manual_seed(0)
+        chosen = [shape for shape in shapes if name != "Muon" or len(shape) == 2]
+        params = [torch.randn(shape, device=device, requires_grad=True) for shape in chosen]
+        for param in params:
+            param.grad = torch.randn_like(param)
+        return kind(params, **OPTIONS.get(name, {}), **flags)
+
+    ours = getattr(xla_optim, name)
+    found = {"ours": build(ours), "ours foreach": build(ours, foreach=True)}
+    if device == "cuda" and name not in ("Adafactor", "Muon", "LAMB"):
+        found["ours fused"] = build(ours, fused=True)
+    if theirs := getattr(torch.optim, name, None):
+        defaults = build(theirs).defaults
+        found["torch loop"] = build(theirs, **({"foreach": False} if "foreach" in defaults else {}))
+        for flag in ("foreach", "fused"):
+            if flag in defaults and (name, flag, device) != ("Adagrad", "fused", "cuda"):
+                found[f"torch {flag}"] = build(theirs, **{flag: True})
+    return found
+
+
+def median_ms(steps, rounds, device):
+    """Everyone takes turns, so that the machine's noise falls on all alike."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    times = {key: [] for key in steps}
+    for _ in range(rounds + 6):  # RAdam does more work from its sixth step on.
+        for key, step in steps.items():
+            wait()
+            start = time.perf_counter()
+            step()
+            wait()
+            times[key].append((time.perf_counter() - start) * 1e3)
+    return {key: statistics.median(samples[6:]) for key, samples in times.items()}
+
+
+def extra_mb(step, device):
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        step()
+    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak / 2**20
+
+
+def report(name, shapes, device, rounds):
+    found = contenders(name, shapes, device)
+    ours, steps = found["ours"], {key: optimizer.step for key, optimizer in found.items()}
+    ours.step()
+    if name not in ("Adafactor", "Muon", "LAMB"):
+        params = ours.param_groups[0]["params"]
+        arrays = 1 + sum(value.ndim > 0 for value in ours.state[params[0]].values())
+        steps["limit"] = streaming_step(sum(map(torch.numel, params)), arrays, device)
+    times = median_ms(steps, rounds, device)
+    peers = {key: ms for key, ms in times.items() if key.startswith("torch")}
+    best = min(peers, key=peers.get, default=None)
+    memory = functools.partial(extra_mb, device=device)
+    cells = [
+        name,
+        ours.backends()[0].backend,
+        f"{times['ours']:.2f}",
+        f"{times['ours'] / times['limit']:.2f}x" if "limit" in times else "-",
+        f"{peers[best] / times['ours']:.2f}x ({best[6:]})" if best else "-",
+        f"{times['torch foreach'] / times['ours foreach']:.2f}x"
+        if "torch foreach" in times
+        else "-",
+        " / ".join(
+            f"{memory(steps[key]):.0f}" if key in steps else "-"
+            for key in ("ours", "ours foreach", "torch foreach")
+        ),
+        *(
+            [f"{times['ours fused']:.2f}" if "ours fused" in times else "-"]
+            if device == "cuda"
+            else []
+        ),
+    ]
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(optimizers.BY_NAME), metavar="OPTIMIZER")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--tests", action="store_true", help="run tests/test_cuda.py first")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        print("skipped: no CUDA GPU on this machine")
+        return 0
+    status = 0
+    if args.tests:
+        root = Path(__file__).parents[1]
+        status = subprocess.call(
+            [sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"], cwd=root
+        )
+    hardware = (
+        torch.cuda.get_device_name()
+        if args.device == "cuda"
+        else f"CPU, {torch.get_num_threads()} threads"
+    )
+    titles = [
+        "optimizer",
+        "back end",
+        "ms",
+        "ours / limit",
+        "torch's best / ours",
+        "foreach: torch / ours",
+        "extra MB: ours / our foreach / torch's foreach",
+    ]
+    titles += ["fused=True ms"] * (args.device == "cuda")
+    for key in args.sets:
+        print(f"\n{key} set on {hardware}, torch {torch.__version__}\n")
+        print("| " + " | ".join(titles) + " |\n" + "|---" * len(titles) + "|")
+        for name in args.names:
+            # A CPU takes seconds for one step of Muon's matrix products on the large set.
+            if (name, key, args.device) != ("Muon", "large", "cpu"):
+                report(name, SETS[key], args.device, rounds=9 if key == "large" else 60)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -26,6 +26,15 @@ def pytest_configure(config):
         os.environ["XLA_OPTIM_CACHE_DIR"] = cache.name
 
 
+@pytest.fixture(scope="session", autouse=True)
+def xla_started():
+    """Autograd counts the devices at its first backward pass, even one on the CPU."""
+    if HAS_XLA:
+        import torch_xla
+
+        torch_xla.device()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -45,8 +54,6 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and not HAS_XLA:
         pytest.skip("torch_xla is not installed")
-    if item.get_closest_marker("xla"):
-        import torch_xla  # noqa: F401
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU on this machine")
 

@@ -181,6 +181,12 @@ def saved_by(kind, shapes=cases.SHAPES, change=lambda saved: None):
             lambda: saved_by(torch.optim.Adam, change=lambda s: s["param_groups"].clear()),
             "different number of parameter groups",
         ),
+        (
+            lambda: saved_by(
+                torch.optim.Adam, change=lambda s: s["state"].update({"0": s["state"].pop(0)})
+            ),
+            "are text",
+        ),
         (lambda: torch.nn.Linear(1, 1).state_dict(), "has no 'state'"),
     ],
 )
@@ -239,3 +245,8 @@ releases.check(torch.load(sys.argv[1], weights_only=True), {device!r}, exact=Tru
 )
 def test_checkpoints_of_every_release_open_whole(path, device):
     releases.check(torch.load(path, weights_only=True), device, exact=False)
+
+
+def test_lion_refuses_state_with_a_second_moment():
+    with pytest.raises(ValueError, match="parameter 0 of group 0 has 'exp_inf'"):
+        xla_optim.Lion(make_params(cases.SHAPES)).load_state_dict(saved_by(torch.optim.Adamax))

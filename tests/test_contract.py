@@ -261,7 +261,7 @@ def test_sparse_gradients(name, options):
 
 def test_step_under_inference_mode():
     params = make_params(cases.SHAPES)
-    optimizer = xla_optim.NAdam(params)
+    optimizer = xla_optim.NAdam(params, skip_nonfinite=True)
     with torch.inference_mode():
         train(optimizer, 2)
     assert_same(
@@ -287,3 +287,33 @@ def test_defaults_rebuild_the_optimizer(case):
         type(optimizer)(make_params(case.shapes), **optimizer.defaults).defaults
         == optimizer.defaults
     )
+
+
+def test_two_parameters_on_one_buffer_both_count(device):
+    def script(kind, params):
+        return train(kind([params[0], torch.nn.Parameter(params[0])], lr=0.1), 3)
+
+    both(script, device, "SGD")
+
+
+def test_a_parameter_subclass_is_an_ordinary_parameter(device):
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    (choice,) = xla_optim.Adam([Tagged(torch.ones(2).to(device))]).backends()
+    assert choice.backend == ("xla" if device == "xla" else "aten")
+
+
+def test_a_new_group_takes_the_clipping_in_force():
+    optimizer = xla_optim.SGD(make_params([(1,)]), max_grad_norm=1.0)
+    optimizer.param_groups[0]["max_grad_norm"] = 3.0
+    optimizer.add_param_group({"params": make_params([(1,)])})
+    assert optimizer.param_groups[1]["max_grad_norm"] == 3.0
+
+
+def test_unscaling_is_claimed_only_where_it_saves_a_read(device):
+    """Lightning refuses to clip for an optimizer that claims it."""
+    assert xla_optim.AdamW(make_params([(1,)], device))._step_supports_amp_scaling == (
+        device == "xla"
+    )
+    assert xla_optim.AdamW(make_params([(1,)], device), fused=True)._step_supports_amp_scaling

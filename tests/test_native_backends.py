@@ -196,3 +196,22 @@ def test_a_tensor_subclass_gets_plain_ops(case):
         ours.step()
     assert backends_of(ours) == {"tensor"}
     torch.testing.assert_close([p.b for p in params], expected, **case.tolerance)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam"])
+@pytest.mark.parametrize("disguise", ["zeros", "negated", "subclass"])
+def test_gradients_without_ordinary_memory(disguise, name):
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    optimizers = [getattr(lib, name)(make_params([(100,)])) for lib in (xla_optim, torch.optim)]
+    for optimizer in optimizers:
+        (param,) = params_of(train(optimizer, 1))
+        if disguise == "zeros":
+            param.grad = None
+            param.sgn().sum().backward()
+        else:
+            param.grad = {"negated": torch._neg_view, "subclass": AsyncCollectiveTensor}[disguise](
+                param.grad
+            )
+        optimizer.step()
+    assert_same(*optimizers)

@@ -49,6 +49,7 @@ def seeded(examples):
     )
 
 
+@pytest.mark.filterwarnings("ignore:None of the")
 @seeded(150)
 @given(runs())
 def test_on_cpu(run):

@@ -1,5 +1,6 @@
 """`optimizer.state` behaves as torch's does, although small entries are rows of shared tensors."""
 
+import weakref
 from collections import defaultdict
 
 import pytest
@@ -32,6 +33,16 @@ EDITS = {
         p[0], {k: 2 * x for k, x in o.state[p[1]].items()}
     ),
     "swap": lambda o, p: o.state.update({p[0]: o.state[p[1]], p[1]: o.state[p[0]]}),
+    "copy dict": lambda o, p: o.state.__setitem__(p[0], dict(o.state[p[0]])),
+    "detach": lambda o, p: o.state[p[0]].update(exp_avg=o.state[p[0]]["exp_avg"].detach()),
+    "pop and put": lambda o, p: o.state[p[0]].update(exp_avg=o.state[p[0]].pop("exp_avg")),
+    "set data": lambda o, p: setattr(
+        o.state[p[0]]["exp_avg"], "data", torch.ones(5, 3).to(p[0].device)
+    ),
+    "set count data": lambda o, p: setattr(
+        x := o.state[p[0]]["step"], "data", torch.tensor(7).to(x)
+    ),
+    "zero count data": lambda o, p: (o.state[p[0]]["step"].data.zero_(), sync()),
     "delete": lambda o, p: o.state.__delitem__(p[1]),
     "pop": lambda o, p: o.state.pop(p[0]),
     "clear one": lambda o, p: o.state[p[0]].clear(),
@@ -101,3 +112,18 @@ def test_counts_stay_exact_where_float32_would_stall(options, device):
     optimizer.state[params[0]]["step"] = 2**24 - 2
     optimizer.load_state_dict(train(optimizer, 5).state_dict())
     assert train(optimizer, 2).state[params[0]]["step"].item() == 2**24 + 5
+
+
+def test_a_held_state_dict_stays_consistent(device):
+    optimizer = train(xla_optim.Adam(make_params(cases.SHAPES, device)), 1)
+    held = optimizer.state_dict()["state"][0]
+    train(optimizer, 2, start=1)
+    torch.testing.assert_close(held, optimizer.state_dict()["state"][0])
+    assert held["step"] == 3
+
+
+def test_dropped_state_is_freed_at_once(device):
+    optimizer = train(xla_optim.Adam(make_params([(200, 200)], device)), 2)
+    state = weakref.ref(optimizer.state[params_of(optimizer)[0]]["exp_avg"])
+    optimizer.state.clear()
+    assert state() is None

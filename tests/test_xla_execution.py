@@ -327,7 +327,7 @@ def test_more_parameters_than_one_computation_takes(monkeypatch):
     monkeypatch.setattr("xla_optim.backends.xla.MAX_PARAMS", 4)
     shapes = [(2,)] * 11
     ours = train(xla_optim.Adam(make_params(shapes, "xla"), max_grad_norm=1e9), 3)
-    assert len(ours._stepper.plan.runners) == 3
+    assert len(ours._stepper.last_plan(ours.state).runners) == 3
     assert_same(ours, train(torch.optim.Adam(make_params(shapes)), 3))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xla_optim.state.store import resolve
+from xla_optim.state.packs import resolve
 from xla_optim.tracing.program import Program
 
 

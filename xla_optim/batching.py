@@ -14,7 +14,7 @@ from xla_optim.batch import Batch, Member
 from xla_optim.rule import Rule
 from xla_optim.state import validation
 from xla_optim.state.store import slots
-from xla_optim.tensors import is_xla
+from xla_optim.tensors import is_plain, is_xla
 from xla_optim.tracing.program import Program, trace
 from xla_optim.tracing.settings import Structure
 
@@ -100,16 +100,23 @@ def make_batches(
 
 
 def rounds(chosen: Sequence[tuple[Entry, Tensor]]) -> list[list[tuple[Entry, Tensor]]]:
-    """Splits off repeats: as in torch, a parameter that is listed twice is stepped twice."""
-    seen: Counter[int] = Counter()
+    """Splits off repeats: as in torch, memory that two parameters share is stepped twice."""
+    seen: Counter[object] = Counter()
     result: list[list[tuple[Entry, Tensor]]] = []
     for item in chosen:
-        repeat = seen[id(item[0].param)]
-        seen[id(item[0].param)] += 1
+        memory = _memory_of(item[0].param)
+        repeat = seen[memory]
+        seen[memory] += 1
         if repeat == len(result):
             result.append([])
         result[repeat].append(item)
     return result
+
+
+def _memory_of(param: Tensor) -> object:
+    if not is_plain(param) or param.layout is not torch.strided:
+        return id(param)
+    return param.untyped_storage()._cdata, param.storage_offset(), param.numel()
 
 
 def _check_gradient(

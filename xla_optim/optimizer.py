@@ -14,6 +14,7 @@ from xla_optim.rule import Rule
 from xla_optim.state import checkpoint
 from xla_optim.state.store import StateStore
 from xla_optim.stepper import Stepper, store_batches
+from xla_optim.tensors import is_xla
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
@@ -38,8 +39,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Rule]
-    profile_hook_step = staticmethod(step_hooks.with_hooks)
-    _step_supports_amp_scaling = True
+    profile_hook_step: Any = staticmethod(step_hooks.with_hooks)
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
         if not isinstance(getattr(self, "rule", None), Rule):
@@ -81,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def backends(self) -> list[BackendChoice]:
         """The back ends of the last step, or before it the ones that the next would choose."""
-        batches = self._stepper.expected_batches(self.param_groups, self.state)
+        batches = self._stepper.expected_batches(self.param_groups, self._store())
         counts: dict[BackendChoice, int] = {}
         for b in batches:
             choice = BackendChoice(b.group, b.device, b.dtype, 0, b.backend, b.reason)
@@ -90,6 +90,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         names = _split_off_names(param_group, self.param_groups)
+        if self.param_groups and isinstance(param_group, dict):
+            options.inherit_whole_optimizer(self.param_groups[0], param_group)
         super().add_param_group(param_group)
         try:
             options.check_group(param_group)
@@ -140,6 +142,18 @@ class Optimizer(torch.optim.Optimizer):
             self._stepper = self._new_stepper()
         self._stepper.reset()
         self._stepper.skipped = state.get("_skipped")
+
+    @functools.cached_property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler leaves unscaling and skipping to us, and so reads nothing back.
+
+        Not always, because Lightning refuses to clip for such an optimizer.
+        """
+        asked = ("fused", "capturable", "max_grad_norm", "skip_nonfinite")
+        return any(
+            any(map(group.get, asked)) or any(map(is_xla, group["params"]))
+            for group in self.param_groups
+        )
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Raise if the rule cannot take this group."""
@@ -192,6 +206,10 @@ class Optimizer(torch.optim.Optimizer):
         batches, read = self._new_stepper().batches(groups, states, chosen, complete=True)
         checkpoint.take_ownership(batches, self.state)
         known = set(keys)
+        if misspelled := [key for key in saved if key not in known and key in map(str, known)]:
+            raise ValueError(
+                f"The state dict's keys {misspelled} are text, but its groups list numbers"
+            )
         store = StateStore({key: value for key, value in saved.items() if key not in known})
         store_batches(batches, read, store, for_step=False)
         return store

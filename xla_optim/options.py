@@ -68,6 +68,13 @@ def check_group(group: Mapping[str, Any]) -> None:
                 raise ValueError(f"differentiable=True cannot be combined with {name}")
 
 
+def inherit_whole_optimizer(first: Mapping[str, Any], new: dict[str, Any]) -> None:
+    """A checkpoint or a scheduler may have moved these away from the constructor's values."""
+    for name in _WHOLE_OPTIMIZER:
+        if name in first:
+            new.setdefault(name, first[name])
+
+
 def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:
     for name in _WHOLE_OPTIMIZER:
         first = get(groups[0], name)

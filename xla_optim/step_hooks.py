@@ -21,7 +21,7 @@ def with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(step)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.autograd._profiler_enabled():
+        if torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled():
             return profiled(*args, **kwargs)
         optimizer = args[0]
         for hook in [*everywhere_before.values(), *optimizer._optimizer_step_pre_hooks.values()]:

@@ -32,16 +32,18 @@ class Stepper:
         self._owner, self._rule, self._defaults = owner, rule, defaults
         self._wrapper = shards.constructing_wrapper()
         self._switched_on: set[tuple[int, str]] = set()
-        self._signature: object = None
         self._warned_of_move = False
-        self.plan: Plan | None = None
         self.grad_norm: Tensor | None = None
         self.skipped: Tensor | None = None
 
     def reset(self) -> None:
-        """Let go of the state that the last plan holds."""
-        self.plan = self._signature = None
+        """Forget which options have been non-zero, as for a new optimizer."""
         self._switched_on.clear()
+
+    def last_plan(self, store: StateStore) -> Plan | None:
+        """The store keeps the plan, so that state which a user drops is freed at once."""
+        plan: Plan | None = store.derived.get(self, (None, None))[1]
+        return plan
 
     def step(
         self,
@@ -61,17 +63,14 @@ class Stepper:
             list(map(id, params)),
             [grad is None for grad in grads],
             [(len(group["params"]), r.structure) for group, r in zip(groups, read, strict=True)],
-            (spec, store.changes, compiling, config.backend()),
+            (spec, compiling, config.backend()),
         )
-        plan = self.plan
-        if (
-            plan is None
-            or self._signature != (signature, store.changes.count)
-            or not plan.fits(grads)
-        ):
-            self.plan = None
-            self.plan = plan = self._make_plan(groups, store, grads, read, spec, compiling)
-            self._signature = (signature, store.changes.count)
+        planned_for, plan = store.derived.get(self, (None, None))
+        if planned_for != signature or not plan.fits(grads):
+            del plan
+            store.derived.clear()
+            plan = self._make_plan(groups, store, grads, read, spec, compiling)
+            store.derived[self] = signature, plan
         if plan.is_on_cuda and torch.cuda.is_current_stream_capturing():
             self._check_capturable(groups)
 
@@ -111,15 +110,16 @@ class Stepper:
         )
         return found, read
 
-    def expected_batches(self, groups: Groups, state: Mapping[Tensor, Any]) -> list[Batch]:
+    def expected_batches(self, groups: Groups, store: StateStore) -> list[Batch]:
         """The last step's batches, or the next one's if every parameter gets a gradient."""
-        if self.plan is not None:
-            return self.plan.batches
+        if (plan := self.last_plan(store)) is not None:
+            return plan.batches
         chosen = [entry for entry in batching.entries(groups) if entry.param.requires_grad]
         spec = _gate_spec(groups, None, None)
         gate = Gate(spec, [entry.param for entry in chosen]) if chosen and any(spec) else None
-        return self.batches(groups, state, chosen, gate.structure if gate else ())[0]
+        return self.batches(groups, store, chosen, gate.structure if gate else ())[0]
 
+    @torch.inference_mode(False)
     def skipped_on(self, device: torch.device) -> Tensor:
         """The count of skipped steps, moved to `device` if it is elsewhere."""
         count = (
@@ -178,6 +178,12 @@ class Stepper:
     ) -> Plan:
         for group in groups:
             options.check_group(group)
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._check_capturable(groups)
+            raise RuntimeError(
+                f"Take one ordinary {self._owner}.step() before capturing it in a CUDA graph, and "
+                "again after changing its state, its groups or which parameters have gradients"
+            )
         everything = list(batching.entries(groups))
         chosen = [(e, grads[e.position]) for e in everything if grads[e.position] is not None]
         self._warn_if_model_moved(everything, grads)

@@ -12,7 +12,14 @@ is_xla: Callable[[Tensor], bool] = operator.attrgetter("is_xla")
 
 def is_plain(tensor: Tensor) -> bool:
     """False for subclasses such as DTensor, whose memory is not ours to address."""
-    return type(tensor) in (Tensor, torch.nn.Parameter)
+    kind = type(tensor)
+    if kind is Tensor:
+        return True
+    ordinary = torch.nn.Parameter
+    return (
+        kind.__torch_dispatch__ is ordinary.__torch_dispatch__
+        and kind.__torch_function__ is ordinary.__torch_function__
+    )
 
 
 def as_real(tensor: Tensor) -> Tensor:

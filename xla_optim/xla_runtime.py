@@ -160,7 +160,7 @@ def _current(tensors: list[Tensor]) -> list[Tensor]:
     """Applies edits made through views, which torch_xla's bindings only do from 2.6."""
     if _bindings_read_stale_views():
         for tensor in filter(is_functional, tensors):
-            torch._sync(tensor)
+            _rebuild_if_stale(tensor)
     return tensors
 
 
@@ -214,7 +214,7 @@ class ParamList:
         for param in params.values():
             torch._functionalize_commit_update(param)
         for (index, param), old_id in zip(params.items(), written, strict=True):
-            torch._sync(param)  # A slice of a base comes out of this with a new id.
+            _rebuild_if_stale(param)  # A slice of a base comes out of this with a new id.
             is_base = tensor_id(param) == old_id
             self._bases[index] = (
                 weakref.ref(torch._from_functional_tensor(param)) if is_base else None
@@ -267,6 +267,7 @@ def _replace(targets: list[Tensor], results: list[Tensor]) -> None:
             target.copy_(result)
 
 
+_rebuild_if_stale: Callable[[Tensor], None] = torch._functionalize_sync
 is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
 
 
@@ -287,6 +288,11 @@ def is_pending(tensors: list[Tensor]) -> bool:
     return any(bindings()._check_tensor_need_materialization(_current(tensors)))
 
 
+def tensor_id(tensor: Tensor) -> int:
+    """Under functionalization, every in-place op gives a tensor a new one."""
+    return int(bindings()._xla_get_tensor_id(*_current([tensor])))
+
+
 def pending_graph_hash(tensor: Tensor) -> bytes | None:
     """Identifies the graph that would compute `tensor`; None if it is already computed."""
     # Hashing a computed tensor would change which buffer the next execution may reuse.
@@ -296,7 +302,7 @@ def pending_graph_hash(tensor: Tensor) -> bytes | None:
 def supply_value(view: Tensor, value: Tensor) -> None:
     """Tell a view what it holds, from the host, so that nothing has to compute it."""
     if is_functional(view):
-        torch._sync(view)
+        _rebuild_if_stale(view)
         with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
             # Unlike `copy_`, this keeps the value on the host, where saving will want it.
             torch._copy_from_and_resize(value.clone(), torch._from_functional_tensor(view))

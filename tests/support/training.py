@@ -1,6 +1,7 @@
 """Small training loops with given gradients, and comparisons of their results."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -113,8 +114,6 @@ def xla_counts():
 
 
 def run_python(*arguments, env=None, cwd=None):
-    import os
-
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,

@@ -29,7 +29,7 @@ _FORMATS = {
     torch.bfloat16: "BFloat16",
     torch.float16: "Float16",
 }
-_TYPES = {Kind.BOOL: "bool", Kind.INT: "int32_t", Kind.FLOAT: "Real"}
+_TYPES = {Kind.BOOL: "Flag", Kind.INT: "int32_t", Kind.FLOAT: "Real"}
 _SPELLING = source.INFIX | {
     "not": "!{0}",
     "float": "Real({0})",
@@ -48,6 +48,7 @@ _SPELLING = source.INFIX | {
 _TEMPLATE = """
 using namespace xla_optim;
 using Real = {real};
+using Flag = {flag};  // As wide as Real, or loops that select do not vectorise.
 #define MATH(name) __builtin_##name{suffix}
 
 extern "C" void update(int64_t tensors, const int64_t* sizes, const int64_t* first_indices,
@@ -111,6 +112,7 @@ def generate(program: Program) -> str:
     wide = program.dtype is torch.float64
     return _TEMPLATE.format(
         real="double" if wide else "float",
+        flag="int64_t" if wide else "int32_t",
         suffix="" if wide else "##f",
         setup="\n    ".join(setup),
         body="\n      ".join(body),

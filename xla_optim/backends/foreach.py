@@ -17,7 +17,7 @@ from xla_optim.tensors import as_real, element_index
 from xla_optim.tracing import evaluate
 
 # On CPU a chunk's temporaries stay in cache. On accelerators launches cost more than memory.
-_CPU_CHUNK_PER_THREAD = 2**16
+_CPU_CHUNK_PER_THREAD = 2**19
 _ACCELERATOR_CHUNK = 2**23
 
 _UNARY = frozenset({"neg", "abs", "sqrt", "exp", "expm1", "log", "floor", "sign"})
@@ -126,7 +126,7 @@ class _Machine:
     def run(self, code: Listing) -> list[list[Tensor]]:
         registers = self._registers
         for instruction in code.instructions:
-            result = self._foreach(instruction)
+            result = self._stacked(instruction) or self._foreach(instruction)
             if result is None:
                 result = self._one_by_one(instruction)
             self._writable.add(len(registers))
@@ -134,6 +134,17 @@ class _Machine:
             for register in instruction.dead:
                 registers[register] = None
         return [registers[register] for register in code.outputs]
+
+    def _stacked(self, instruction: Instruction) -> list[Tensor] | None:
+        """An op on one number for each piece, such as its norm, as one op on a vector."""
+        node, args, _ = instruction
+        values = [self._registers[i] for i in args]
+        if len(self._params) < 4 or node.op in ("sum", "norm", "full"):
+            return None
+        if any(n.dims != () for n in (node, *node.args)) or list not in map(type, values):
+            return None
+        stacked = [torch.stack(v) if isinstance(v, list) else v for v in values]
+        return list(evaluate.on_torch(node, stacked, self._params[0], self._dtype).unbind())
 
     def _foreach(self, instruction: Instruction) -> Any:
         """One call for the whole list, in place where the first argument is not needed again."""

@@ -9,12 +9,17 @@ from xla_optim.batch import Batch
 
 def is_dense_pair(param: Tensor, grad: Tensor | None) -> bool:
     """Whether the two fill their memory without gaps, in the same order."""
-    if grad is not None and (grad.shape, grad.dtype, grad.device) != _form(param):
+    if grad is not None and (_form(grad) != _form(param) or not _is_in_memory(grad)):
         return False
     if param.is_contiguous():
         return grad is None or grad.is_contiguous()
     order = sorted(range(param.ndim), key=param.stride, reverse=True)
     return all(t.detach().permute(order).is_contiguous() for t in (param, grad) if t is not None)
+
+
+def _is_in_memory(grad: Tensor) -> bool:
+    """Autograd can produce zeros without storage, and negations that exist only as a flag."""
+    return grad.layout is torch.strided and not (grad._is_zerotensor() or grad.is_neg())
 
 
 def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
@@ -28,10 +33,13 @@ class FusedRunner(NativeRunner):
 
     def _describe(self, grads: list[Tensor]) -> list[object]:
         """Everything that the kernel takes on trust."""
-        if any(grad.layout is not torch.strided for grad in grads):
+        if not all(map(_is_in_memory, grads)):
             return []
-        forms = [(t.shape, t.stride(), t.dtype, t.device) for t in (*self._params, *grads)]
-        return [forms, list(map(Tensor.data_ptr, self._written))]
+        return [
+            [(t.shape, t.stride(), t.dtype, t.device, type(t)) for t in grads],
+            [(t.shape, t.stride(), t.dtype) for t in self._params],
+            [(t.data_ptr(), t.nbytes) for t in self._written],
+        ]
 
     def _mark_written(self) -> None:
         torch.autograd.graph.increment_version(self._written)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from xla_optim.batch import Batch
 from xla_optim.graph import Kind, Level, Node, schedule
+from xla_optim.state.packs import Pack, Row
 from xla_optim.state.placement import FLOAT32_COUNTS_TO
-from xla_optim.state.store import Pack, Row
 from xla_optim.tracing import evaluate
 from xla_optim.tracing.settings import Number
 
@@ -45,6 +45,10 @@ class Column:
     def set_uniform(self, uniform: bool) -> None:
         for pack, _, _ in self._segments:
             pack.set_uniform(uniform)
+
+    def collect(self) -> None:
+        for pack, _, _ in self._segments:
+            pack.collect()
 
     def read_host(self) -> Any:
         if self._whole is not None:
@@ -93,6 +97,8 @@ class HostStage:
         self._computed = [node for node in on_host if node.args]
 
     def evaluate(self, numbers: Sequence[Number]) -> Values:
+        for column in self.columns.values():
+            column.collect()
         values = self._constants.copy()
         for node in self._numbers:
             values[node] = np.float64(numbers[node.attr])

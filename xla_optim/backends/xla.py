@@ -13,7 +13,7 @@ from xla_optim.backends.scalars import HostStage
 from xla_optim.backends.xla_computation import BatchRefs, Blueprint, MemberRefs, Ref
 from xla_optim.batch import Batch
 from xla_optim.graph import Level, Node
-from xla_optim.state.store import Pack, Row
+from xla_optim.state.packs import Pack, Row
 
 # XLA's tuples cost time quadratic in their length, so very many parameters take several nodes.
 MAX_PARAMS = 512
@@ -45,6 +45,8 @@ class XlaRunner(Runner):
         return dtypes == self._grad_dtypes and self._writer.unchanged()
 
     def run(self, grads: Grads, numbers: Numbers) -> None:
+        for pack in self._packs:
+            pack.collect()
         results, uniform, uploads = [], [], []
         for batch, stage in zip(self._batches, self._stages, strict=True):
             values = stage.evaluate(numbers[batch.group])
@@ -68,8 +70,6 @@ class XlaRunner(Runner):
             blueprint = Blueprint(types, written, self._refs, tuple(uniform))
             self._computations = {key: xla_computation.computation(blueprint)}
 
-        for pack in self._packs:
-            pack.release_rows()
         computation = self._computations[key]
         xla_runtime.update("xla::optimizer_step", computation, self._writer, self._state, inputs)
         for batch, stage, values, alike in zip(

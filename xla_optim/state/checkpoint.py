@@ -9,18 +9,19 @@ from torch import Tensor
 
 from xla_optim import options, xla_runtime
 from xla_optim.batch import Batch
+from xla_optim.state.packs import Row, fetch_rows, resolve
 from xla_optim.state.placement import host_scalar_dtype, read_scalars
-from xla_optim.state.store import Pack, Row, resolve, slots
+from xla_optim.state.store import slots
 from xla_optim.tensors import is_xla
 
 SKIPPED_STEPS = "skipped_steps"
 
 # Optimizers that have these store the same keys as others that do not.
-_TELLTALE_OPTIONS = ("amsgrad", "momentum_decay")
+_TELLTALE_OPTIONS = ("amsgrad", "momentum_decay", "decoupled_weight_decay")
 
 
 def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Plain dictionaries. Tensors are the optimizer's own; scalars are copies on the CPU."""
+    """Plain dictionaries. As in torch the tensors are live, but scalars on a device are copied."""
     exported = {key: slots(x) if isinstance(x, dict) else x for key, x in states.items()}
     rows = [
         (state, key, slot)
@@ -30,10 +31,12 @@ def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
         if isinstance(slot, Row)
     ]
     packs = list(dict.fromkeys(row.pack for _, _, row in rows))
+    for pack in packs:
+        pack.collect()
     launch_pending(pack.tensor for pack in packs)
-    Pack.fetch_rows([pack for pack in packs if not pack.holds_scalars])
+    fetch_rows([pack for pack in packs if not pack.holds_scalars])
 
-    scalars = [item for item in rows if item[2].pack.holds_scalars]
+    scalars = [item for item in rows if _needs_copy(item[2])]
     values = read_scalars([row for _, _, row in scalars])
     for (state, key, row), value in zip(scalars, values, strict=True):
         stored = row.pack.tensor.dtype
@@ -42,6 +45,12 @@ def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
     for state, key, _ in rows:
         state[key] = resolve(state[key])
     return exported
+
+
+def _needs_copy(row: Row) -> bool:
+    """torch wants float scalars on the CPU."""
+    tensor = row.pack.tensor
+    return row.pack.holds_scalars and not (tensor.is_cpu and tensor.is_floating_point())
 
 
 def gather_factored(state: dict[Any, Any], param: Tensor) -> None:

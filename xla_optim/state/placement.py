@@ -11,7 +11,7 @@ from torch import Tensor
 from xla_optim import xla_runtime
 from xla_optim.batch import Batch, Member
 from xla_optim.graph import Kind, Level, Node, schedule
-from xla_optim.state.store import Pack, Row, resolve
+from xla_optim.state.packs import Pack, Row, reclaim, resolve
 from xla_optim.state.validation import state_shape
 from xla_optim.tensors import as_real, is_plain, is_xla
 from xla_optim.tracing import evaluate
@@ -120,7 +120,8 @@ def _place_on_xla(batch: Batch, initial: _Initial) -> None:
         on_host = []
         for key in keys:
             dtype = _tensor_dtype(batch, key)
-            if key not in state:
+            state[key] = reclaim(state.get(key))
+            if state[key] is None:
                 state[key] = initial.tensor(key, param, dtype)
             elif _is_placed(state[key], param, dtype, spmd):
                 continue
@@ -206,6 +207,8 @@ def _place_scalars(
 def read_scalars(slots: Sequence[Any]) -> list[Any]:
     """Scalar state as Python numbers, with one read for each pack. None stays None."""
     packs = {slot.pack for slot in slots if isinstance(slot, Row)}
+    for pack in packs:
+        pack.collect()
     columns = {pack: pack.tensor.tolist() for pack in packs}
     loose = [slot for slot in slots if isinstance(slot, Tensor) and is_xla(slot)]
     downloaded = dict(zip(map(id, loose), xla_runtime.download(loose), strict=True))

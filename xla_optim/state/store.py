@@ -2,106 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Callable, ItemsView, Iterator, Mapping, MutableMapping, ValuesView
-from dataclasses import dataclass
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
-from xla_optim import xla_runtime
-from xla_optim.tensors import is_xla
+from xla_optim.state.packs import Row, resolve
+
+# What has been worked out from the state, and holds its tensors. Any assignment or deletion
+# empties it. Shared downwards, so that the store has no reference cycle.
+Derived: TypeAlias = dict[object, Any]
 
 
-class Pack:
-    """One state entry of several parameters, stacked, so that a step handles one tensor."""
-
-    def __init__(self, tensor: Tensor, *, holds_scalars: bool, uniform: bool = False) -> None:
-        self.tensor, self.holds_scalars = tensor, holds_scalars
-        self.size = len(tensor)
-        self._views: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self._fetched: list[Tensor] = []
-        self.set_uniform(uniform)
-
-    @property
-    def uniform(self) -> bool:
-        """Whether all rows are known to be equal, without reading them from the device."""
-        return self._uniform_at == self.tensor._version
-
-    def set_uniform(self, uniform: bool) -> None:
-        self._uniform_at = self.tensor._version if uniform else None
-
-    def row(self, index: int) -> Tensor:
-        """A view, which edits the pack and sees its later updates."""
-        if is_xla(self.tensor) and not self._fetched and not xla_runtime.is_pending([self.tensor]):
-            Pack.fetch_rows([self])
-        return self._view(index)
-
-    def is_row(self, index: int, value: object) -> bool:
-        return value is not None and self._views.get(index) is value
-
-    @staticmethod
-    def fetch_rows(packs: "list[Pack]") -> None:
-        """Give the views of XLA packs their values, in one read.
-
-        A view is otherwise a pending slice, which compiles when it is read, and changes the
-        training graph while it is alive.
-        """
-        for pack, values in zip(
-            packs, xla_runtime.download([p.tensor for p in packs]), strict=True
-        ):
-            pack._fetched = [pack._view(index) for index in range(pack.size)]
-            for view, value in zip(pack._fetched, values, strict=True):
-                xla_runtime.supply_value(view, value)
-
-    def release_rows(self) -> None:
-        """The pack is about to change."""
-        self._fetched = []
-
-    def _view(self, index: int) -> Tensor:
-        view = self._views.get(index)
-        if view is None:
-            view = self._views[index] = self.tensor[index]
-        return view
-
-    def widen(self) -> None:
-        if self.tensor.dtype is not torch.float64:
-            self.tensor = self.tensor.double()
-            self._views.clear()
-
-
-@dataclass(frozen=True, eq=False)
-class Row:
-    pack: Pack
-    index: int
-
-
-def resolve(slot: Any) -> Any:
-    return slot.pack.row(slot.index) if type(slot) is Row else slot
-
-
-class Changes:
-    """Counts assignments and deletions. Shared downwards, so the store has no reference cycle."""
-
-    count = 0
-
-
-def _counted(method: Callable[..., Any]) -> Any:
-    def counted(self: "ParamState | StateStore", *args: Any, **kwargs: Any) -> Any:
-        self.changes.count += 1
+def _invalidating(method: Callable[..., Any]) -> Any:
+    def invalidating(self: "ParamState | StateStore", *args: Any, **kwargs: Any) -> Any:
+        self.derived.clear()
         return method(self, *args, **kwargs)
 
-    return counted
+    return invalidating
 
 
 class ParamState(dict[Any, Any]):
     """One parameter's state. Rows become tensors on the way out."""
 
-    __slots__ = ("changes",)
+    __slots__ = ("derived",)
 
-    def __init__(self, changes: Changes, slots: Mapping[Any, Any]) -> None:
+    def __init__(self, derived: Derived, slots: Mapping[Any, Any]) -> None:
         super().__init__(slots)
-        self.changes = changes
+        self.derived = derived
 
     def __getitem__(self, key: Any) -> Any:
         return resolve(super().__getitem__(key))
@@ -135,11 +62,11 @@ class ParamState(dict[Any, Any]):
         return resolve(super().get(key, default))
 
     def pop(self, *args: Any) -> Any:
-        self.changes.count += 1
+        self.derived.clear()
         return resolve(super().pop(*args))
 
     def popitem(self) -> tuple[Any, Any]:
-        self.changes.count += 1
+        self.derived.clear()
         key, slot = super().popitem()
         return key, resolve(slot)
 
@@ -147,13 +74,13 @@ class ParamState(dict[Any, Any]):
         # `state[key] = state[key].to(device)` usually puts back what it took out.
         slot = super().get(key)
         if not (isinstance(slot, Row) and slot.pack.is_row(slot.index, value)):
-            self.changes.count += 1
+            self.derived.clear()
             super().__setitem__(key, value)
 
     setdefault: Any = MutableMapping.setdefault
-    __delitem__ = _counted(dict.__delitem__)
-    __ior__ = _counted(dict.__ior__)
-    clear = _counted(dict.clear)
+    __delitem__ = _invalidating(dict.__delitem__)
+    __ior__ = _invalidating(dict.__ior__)
+    clear = _invalidating(dict.clear)
     update: Any = MutableMapping.update
 
 
@@ -165,19 +92,19 @@ def slots(state: Mapping[Any, Any]) -> dict[Any, Any]:
 class StateStore(defaultdict[Any, Any]):
     def __init__(self, states: Mapping[Any, Any]) -> None:
         super().__init__(dict, states)
-        self.changes = Changes()
+        self.derived: Derived = {}
 
     def __missing__(self, param: Any) -> ParamState:
-        return dict.setdefault(self, param, ParamState(self.changes, {}))  # type: ignore[no-any-return]
+        return dict.setdefault(self, param, ParamState(self.derived, {}))  # type: ignore[no-any-return]
 
     def write(self, param: Tensor, new_slots: Mapping[Any, Any]) -> None:
         """Replace a parameter's state, in the dictionary that users may already hold."""
         state = self.get(param)
-        if isinstance(state, ParamState) and state.changes is self.changes:
+        if isinstance(state, ParamState) and state.derived is self.derived:
             state.clear()
             state.update(new_slots)
         elif new_slots or state is not None:
-            self[param] = ParamState(self.changes, new_slots)
+            self[param] = ParamState(self.derived, new_slots)
 
     def copy(self) -> Any:
         return defaultdict(dict, self)
@@ -187,11 +114,11 @@ class StateStore(defaultdict[Any, Any]):
     def __reduce__(self) -> Any:
         return defaultdict, (dict,), None, None, iter(self.items())
 
-    __setitem__ = _counted(dict.__setitem__)
-    __delitem__ = _counted(dict.__delitem__)
-    __ior__ = _counted(dict.__ior__)
-    clear = _counted(dict.clear)
-    update = _counted(dict.update)
-    pop = _counted(dict.pop)
-    popitem = _counted(dict.popitem)
-    setdefault = _counted(dict.setdefault)
+    __setitem__ = _invalidating(dict.__setitem__)
+    __delitem__ = _invalidating(dict.__delitem__)
+    __ior__ = _invalidating(dict.__ior__)
+    clear = _invalidating(dict.clear)
+    update = _invalidating(dict.update)
+    pop = _invalidating(dict.pop)
+    popitem = _invalidating(dict.popitem)
+    setdefault = _invalidating(dict.setdefault)

@@ -6,9 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from xla_optim.batch import Member
-from xla_optim.state.store import Row
+from xla_optim.state.packs import Row
 from xla_optim.tracing.precision import STATE_KEYS
 from xla_optim.tracing.program import Program
+
+# A rule with only a first moment would otherwise accept the state of one with both.
+_SECOND_MOMENTS = frozenset({"exp_avg_sq", "exp_inf"})
 
 
 def state_shape(program: Program, key: str, param: Tensor) -> tuple[int, ...]:
@@ -26,6 +29,10 @@ def check(program: Program, member: Member, *, complete: bool = False) -> None:
         if state.get(key) is None:
             state.pop(key, None)
     program.rule._repair(state, program.initial)
+    if complete and "exp_avg" in program.initial:
+        for key in _SECOND_MOMENTS:
+            if key in state and _SECOND_MOMENTS.isdisjoint(program.initial):
+                raise ValueError(f"The state of {member.label} has {key!r}: it is another rule's")
     for key in program.initial:
         if key not in state:
             if complete and key not in STATE_KEYS and not state.keys().isdisjoint(program.initial):

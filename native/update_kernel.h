@@ -3,6 +3,8 @@
 #include <omp.h>
 #include <stdint.h>
 
+#include <type_traits>
+
 namespace xla_optim {
 
 template <typename To, typename From>
@@ -10,6 +12,14 @@ inline To bit_cast(From from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof(to));
   return to;
+}
+
+// On the bits: the compiler turns chains of `?:` into branches, which stop vectorisation.
+template <typename T>
+inline T select(bool condition, T a, T b) {
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  const Bits mask = -Bits(condition);
+  return bit_cast<T>(Bits((bit_cast<Bits>(a) & mask) | (bit_cast<Bits>(b) & ~mask)));
 }
 
 // Storage formats. The conversions are branch-free, so loops over them vectorise.

@@ -29,16 +29,16 @@ _FORMATS = {
     torch.bfloat16: "BFloat16",
     torch.float16: "Float16",
 }
-_TYPES = {Kind.BOOL: "Flag", Kind.INT: "int32_t", Kind.FLOAT: "Real"}
+_TYPES = {Kind.BOOL: "int32_t", Kind.INT: "int32_t", Kind.FLOAT: "Real"}
 _SPELLING = source.INFIX | {
     "not": "!{0}",
     "float": "Real({0})",
     "int": "int32_t({0})",
     "shr": "int32_t(uint32_t({0}) >> {attr})",
-    "where": "{0} ? {1} : {2}",
-    "sign": "{0} > 0 ? Real(1) : {0} < 0 ? Real(-1) : Real(0)",
-    "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-    "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+    "where": "xla_optim::select({0}, {1}, {2})",
+    "sign": "Real({0} > 0) - Real({0} < 0)",
+    "maximum": "xla_optim::select(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "xla_optim::select(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "lerp": "{2} < Real(0.5) ? {0} + {2} * ({1} - {0}) : {1} - (1 - {2}) * ({1} - {0})",
     "binade": f"bit_cast<float>(bit_cast<int32_t>({{0}}) & {FLOAT32_EXPONENT_MASK})",
     "pow": "MATH(pow)({0}, {1})",
@@ -48,7 +48,6 @@ _SPELLING = source.INFIX | {
 _TEMPLATE = """
 using namespace xla_optim;
 using Real = {real};
-using Flag = {flag};  // As wide as Real, or loops that select do not vectorise.
 #define MATH(name) __builtin_##name{suffix}
 
 extern "C" void update(int64_t tensors, const int64_t* sizes, const int64_t* first_indices,
@@ -112,7 +111,6 @@ def generate(program: Program) -> str:
     wide = program.dtype is torch.float64
     return _TEMPLATE.format(
         real="double" if wide else "float",
-        flag="int64_t" if wide else "int32_t",
         suffix="" if wide else "##f",
         setup="\n    ".join(setup),
         body="\n      ".join(body),

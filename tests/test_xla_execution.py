@@ -162,6 +162,20 @@ def test_all_groups_share_one_ir_node():
     sync()
 
 
+def test_each_buffer_is_donated_to_its_own_new_value(tmp_path):
+    """Any other pairing is still "aliased", but makes XLA copy the tensors."""
+    script = """
+import torch_xla, xla_optim
+from support.training import make_params, train
+params = make_params([(150, 150)] * 3, "xla")
+train(xla_optim.AdamW([{"params": params[1:]}, {"params": params[:1]}]), 2)
+"""
+    run_python("-c", script, env={"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"})
+    (program,) = tmp_path.glob("*cpu_after_optimizations.txt")
+    assert program.read_text().count("may-alias") == 9
+    assert " copy(" not in program.read_text()
+
+
 def test_lr_on_the_device_stays_live_and_is_never_read():
     from support.training import to_device
 

@@ -241,14 +241,18 @@ def update(
     state: list[Tensor],
     other_inputs: list[Tensor],
 ) -> None:
-    """Record one IR node whose results take over the buffers of `params` and `state`."""
+    """Record one IR node whose results take over the buffers of `params` and `state`.
+
+    The computation takes its inputs last to first. torch_xla numbers a node's operands backwards,
+    and XLA pairs donated inputs with outputs in order, so any other order copies every tensor.
+    """
     inputs, count = _current([*params.params, *state, *other_inputs]), len(params.params)
     # Without the Functionalize key the results are bare XLA tensors, which cost half as much.
     with (
         torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE),
         torch._C._AutoDispatchBelowADInplaceOrView(),
     ):
-        results = bindings()._xla_user_computation(name, inputs, computation)
+        results = bindings()._xla_user_computation(name, inputs[::-1], computation)
         params.overwrite(results[:count])
         _replace(state, results[count:])
 

@@ -16,7 +16,7 @@ from xla_optim.graph import Level, Node
 from xla_optim.state.packs import Pack, Row
 
 # XLA's tuples cost time quadratic in their length, so very many parameters take several nodes.
-MAX_PARAMS = 512
+MAX_PARAMS = 2048
 
 
 class XlaRunner(Runner):
@@ -28,7 +28,8 @@ class XlaRunner(Runner):
         self._dtype = np.float64 if batches[0].program.dtype is torch.float64 else np.float32
         self._stages = [HostStage(batch, batch.program.uploads) for batch in batches]
         # XLA pairs donated inputs with outputs in order, and outputs are in order of creation.
-        members = sorted((m for b in batches for m in b.members), key=lambda m: m.position)
+        members = [member for batch in batches for member in batch.members]
+        members.sort(key=lambda member: xla_runtime.tensor_id(member.param))
         self._params = [member.param for member in members]
         self._positions = [member.position for member in members]
         self._state: list[Tensor] = []

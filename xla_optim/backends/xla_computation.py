@@ -73,7 +73,8 @@ class _Assembly:
         self._blueprint, self._types = blueprint, blueprint.types
         self._builder = Builder("xla_optim_update")
         self._op = self._builder.op
-        self._inputs = [self._builder.parameter(*stored) for stored in self._types]
+        # Last to first, as `xla_runtime.update` passes them.
+        self._inputs = [self._builder.parameter(*stored) for stored in self._types[::-1]][::-1]
         self._outputs = self._inputs[: blueprint.written]
         self._new_rows: dict[int, dict[int, Op]] = defaultdict(dict)
         self._uploads_read = 0

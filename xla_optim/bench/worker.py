@@ -1,6 +1,7 @@
 """One contender's training loop, in its own process. It answers one JSON request per line."""
 
 import contextlib
+import ctypes
 import json
 import re
 import sys
@@ -43,7 +44,9 @@ class Loop:
 
     def warm_up(self, steps: int) -> dict[str, Any]:
         self.run(steps)
-        with contextlib.suppress(OSError):  # Leaves the compiler's memory out of the peak.
+        with contextlib.suppress(OSError, AttributeError):
+            # Leaves what the compiler and the set-up have freed out of the peak.
+            ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
         return {"hardware": xla_runtime.hardware()}
 

@@ -381,7 +381,7 @@ def test_reading_saving_and_loading_state_leave_the_training_graph_alone(options
     ):
         with xla_counts() as counts:
             held.append(look())
-        assert counts.compiles == 0
+        assert counts.compiles == (look == optimizer.state_dict)  # Its program that cuts up packs.
         with xla_counts() as counts:
             for step in range(2):
                 held.append(model_step(model, optimizer, step))

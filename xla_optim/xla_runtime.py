@@ -303,6 +303,11 @@ def pending_graph_hash(tensor: Tensor) -> bytes | None:
     return bytes(bindings()._get_graph_hash([tensor])) if is_pending([tensor]) else None
 
 
+def compute(tensors: list[Tensor]) -> None:
+    """Turn these tensors, and no others, into device data."""
+    bindings()._xla_sync_multi(_current(tensors), devices=[], wait=False, sync_xla_data=True)
+
+
 def supply_value(view: Tensor, value: Tensor) -> None:
     """Tell a view what it holds, from the host, so that nothing has to compute it."""
     if is_functional(view):

@@ -139,7 +139,7 @@ class _Machine:
         """An op on one number for each piece, such as its norm, as one op on a vector."""
         node, args, _ = instruction
         values = [self._registers[i] for i in args]
-        if len(self._params) < 4 or node.op in ("sum", "norm", "full"):
+        if len(self._params) < 4 or node.op in ("sum", "norm", "full", *_MERGED):
             return None
         if any(n.dims != () for n in (node, *node.args)) or list not in map(type, values):
             return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xla_optim import options, xla_runtime
 from xla_optim.batch import Batch
-from xla_optim.state.packs import Row, fetch_rows, resolve
+from xla_optim.state.packs import Row, compute_rows, resolve
 from xla_optim.state.placement import host_scalar_dtype, read_scalars
 from xla_optim.state.store import slots
 from xla_optim.tensors import is_xla
@@ -34,7 +34,7 @@ def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
     for pack in packs:
         pack.collect()
     launch_pending(pack.tensor for pack in packs)
-    fetch_rows([pack for pack in packs if not pack.holds_scalars])
+    compute_rows([pack for pack in packs if not pack.holds_scalars])
 
     scalars = [item for item in rows if _needs_copy(item[2])]
     values = read_scalars([row for _, _, row in scalars])

@@ -36,7 +36,7 @@ class Pack:
         if not is_xla(self.tensor):
             self.set_uniform(False)  # An edit through `.data` would leave no trace.
         elif not self._fetched and not xla_runtime.is_pending([self.tensor]):
-            fetch_rows([self])
+            self._fetch_rows()
         return self._lend(index)
 
     def is_row(self, index: int, value: object) -> bool:
@@ -58,6 +58,16 @@ class Pack:
         if self.tensor.dtype is not torch.float64:
             self.tensor = self.tensor.double()
             self._views.clear()
+
+    def _fetch_rows(self) -> None:
+        """Gives all the views their values through the host, which compiles nothing.
+
+        A view is otherwise a pending slice, which compiles when it is read, and changes the
+        training graph while it is alive.
+        """
+        self._fetched = True
+        for index, value in enumerate(xla_runtime.download([self.tensor])[0]):
+            xla_runtime.supply_value(self._lend(index), value)
 
     def _lend(self, index: int) -> Tensor:
         view = self._views.get(index)
@@ -83,16 +93,13 @@ def resolve(slot: Any) -> Any:
     return slot.pack.row(slot.index) if type(slot) is Row else slot
 
 
-def fetch_rows(packs: list[Pack]) -> None:
-    """Give the views of XLA packs their values, in one read.
-
-    A view is otherwise a pending slice, which compiles when it is read, and changes the training
-    graph while it is alive.
-    """
-    for pack, values in zip(packs, xla_runtime.download([p.tensor for p in packs]), strict=True):
+def compute_rows(packs: list[Pack]) -> None:
+    """Gives all the views of XLA packs their values with one small program, and reads nothing."""
+    views = [pack._lend(index) for pack in packs for index in range(pack.size)]
+    if views and xla_runtime.is_pending(views):
+        xla_runtime.compute(views)
+    for pack in packs:
         pack._fetched = True
-        for index, value in enumerate(values):
-            xla_runtime.supply_value(pack._lend(index), value)
 
 
 def reclaim(slot: Any) -> Any:

@@ -52,6 +52,9 @@ class _Contender:
     def ask(self, method: str, argument: object) -> Any:
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps([method, argument]), file=self._process.stdin, flush=True)
+        return self.reply()
+
+    def reply(self) -> Any:
         if reply := self._replies.readline():
             return json.loads(reply)
         raise BenchError(f"{self.mode.label.strip()} failed:\n{self._log.read_text()[-4000:]}")
@@ -80,17 +83,20 @@ def compare(
     """Median times per step. Counts and compile time cover the whole run."""
     rows: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        progress(f"starting {len(modes)} processes")
         contenders = []
-        for number, mode in enumerate(modes, start=1):
-            progress(f"[{number}/{len(modes)}] compiling {mode.label.strip()}")
-            contender = _Contender(mode, model, Path(folder))
-            cleanup.callback(contender.close)
-            contenders.append(contender)
+        for mode in modes:
+            contenders.append(_Contender(mode, model, Path(folder)))
+            cleanup.callback(contenders[-1].close)
+        for contender in contenders:  # They import side by side, and are timed one at a time.
+            contender.reply()
+        for number, contender in enumerate(contenders, start=1):
+            progress(f"[{number}/{len(modes)}] compiling {contender.mode.label.strip()}")
             hardware = contender.ask("warm_up", WARM_UP_STEPS)["hardware"]
             if hardware != "CPU":  # An accelerator serves one process at a time.
                 for _ in range(turns):
                     contender.take_turn()
-                rows[mode.key] = contender.finish()
+                rows[contender.mode.key] = contender.finish()
         if not rows:  # Taking turns spreads the machine's noise evenly.
             for turn in range(turns):
                 progress(f"timing, turn {turn + 1} of {turns}")

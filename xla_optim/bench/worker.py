@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import json
 import re
 import sys
@@ -126,9 +127,12 @@ def _resident_bytes(field: str) -> int:
 
 
 def main() -> None:
-    loop = Loop(**json.loads(sys.argv[1]))
+    importlib.import_module("torch._dynamo")  # Any optimizer would, inside the measured memory.
     with open(int(sys.argv[2]), "w", buffering=1) as replies:
+        print(json.dumps("imported"), file=replies)
+        loop = None
         for line in sys.stdin:
+            loop = loop or Loop(**json.loads(sys.argv[1]))  # Only now is the device ours.
             method, argument = json.loads(line)
             print(json.dumps(getattr(loop, method)(argument)), file=replies)
 

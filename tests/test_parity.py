@@ -122,3 +122,37 @@ def test_nan_and_inf_spread_as_in_torch(case, backend, monkeypatch):
         param.grad = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, 1, 1, 1]).to(param.device)
         optimizer.step()
     assert_same(ours, reference, equal_nan=True)
+
+
+LONG_ROWS = [(33, 32)] * 3  # Their state is packed, but each parameter is updated on its own.
+
+
+@cases.over([case for case in cases.ONE_EACH if case.elementwise])
+@pytest.mark.xla
+@pytest.mark.core
+def test_packs_with_long_rows(case):
+    def missing(step):
+        return (1,) if step == 0 else ()  # From then on, the rows' counts differ.
+
+    ours = case.ours(make_params(LONG_ROWS, "xla"))
+    ours.init_state()
+    reference = case.reference(make_params(LONG_ROWS))
+    assert_same(*(train(x, 8, missing=missing) for x in (ours, reference)), **case.tolerance)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.complex64, {}),
+        (torch.float32, {"state_dtype": torch.float64, "amsgrad": True, "max_grad_norm": 1.0}),
+        (torch.bfloat16, {"master_weights": True}),
+    ],
+    ids=["complex", "clipped", "master"],
+)
+@pytest.mark.xla
+def test_packs_with_long_rows_and_options(dtype, options):
+    ours, reference = (
+        train(xla_optim.AdamW(make_params(LONG_ROWS, device, dtype), **options), 4)
+        for device in ("xla", "cpu")
+    )
+    assert_same(ours, reference, rtol=1e-2 if dtype is torch.bfloat16 else 1e-5)

@@ -1,6 +1,8 @@
 """Runs an optimizer's steps, and plans again whenever anything but a number has changed."""
 
 import contextlib
+import itertools
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,6 +27,7 @@ from xla_optim.tracing.stages import GRAD_NORM, GRAD_SCALE
 
 # These reach a program through the gate instead, or not at all.
 _UNTRACED = frozenset({"grad_norm_type", "skip_nonfinite"})
+_grad_of = operator.attrgetter("grad")
 
 
 class Stepper:
@@ -55,13 +58,14 @@ class Stepper:
         compiling: bool,
     ) -> list[compiled.Work]:
         """Update the parameters. Under torch.compile, returns the part left for `finish`."""
-        params = [param for group in groups for param in group["params"]]
-        grads = [param.grad for param in params]
+        # `map` and `chain` loop in C, which is a measurable part of the step.
+        params = list(itertools.chain.from_iterable([group["params"] for group in groups]))
+        grads = list(map(_grad_of, params))
         read = [self.read(index, group) for index, group in enumerate(groups)]
         spec = _gate_spec(groups, grad_scale, found_inf)
         signature = (
             list(map(id, params)),
-            [grad is None for grad in grads],
+            list(map(type, grads)),
             [(len(group["params"]), r.structure) for group, r in zip(groups, read, strict=True)],
             (spec, compiling, config.backend()),
         )

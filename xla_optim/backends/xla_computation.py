@@ -1,6 +1,7 @@
 """Builds and caches the XLA computation that updates a set of parameters."""
 
 import functools
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import torch
 
 from xla_optim.backends.xla_lowering import Lowered, Lowering
 from xla_optim.graph import Node, schedule
+from xla_optim.state.packs import SHORT_ROW_ELEMENTS
 from xla_optim.tracing.program import Program
 from xla_optim.xla_runtime import Builder, Computation, Op
 
@@ -139,11 +141,34 @@ class _Assembly:
         start: int,
         coefficients: dict[Node, Lowered],
     ) -> None:
+        every_output = range(len(program.outputs))
+        values = self._load(program, members, start, coefficients)
+        is_short = math.prod(values[program.param].shape) <= SHORT_ROW_ELEMENTS
+        if len(members) == 1 or is_short or not program.param_follows_state:
+            self._compute(program, members, values, every_output)
+            return
+        # Each parameter is updated where it lies, which saves copying it to the stack and back.
+        self._compute(program, members, values, every_output[1:])
+        for place, member in enumerate(members):
+            own = self._load(program, (member,), start + place, coefficients)
+            for node in program.outputs[1:]:
+                new = values[node]
+                own[node] = self._rows(new, place, 1) if new.stacked else new
+            self._compute(program, (member,), own, every_output[:1])
+
+    def _load(
+        self,
+        program: Program,
+        members: tuple[MemberRefs, ...],
+        start: int,
+        coefficients: dict[Node, Lowered],
+    ) -> dict[Node, Lowered]:
+        """The members' inputs and coefficients. Those of several members are stacked."""
         stacked, lead = len(members) > 1, [len(members)] * (len(members) > 1)
-        targets = list(zip(*(member.targets for member in members), strict=True))
+        params, *state = zip(*(member.targets for member in members), strict=True)
         grads = tuple(member.grad for member in members)
         values = {}
-        for node, refs in zip(program.inputs, [targets[0], grads, *targets[1:]], strict=True):
+        for node, refs in zip(program.inputs, [params, grads, *state], strict=True):
             dtype, shape = self._type(refs[0])
             op = load(
                 self._builder, self._read(refs, stacked), (dtype, (*lead, *shape)), program.dtype
@@ -151,23 +176,39 @@ class _Assembly:
             values[node] = Lowered(op, (*shape, 2) if dtype.is_complex else shape, stacked)
         for node in program.coefficients:
             value = coefficients[node]
-            if value.stacked:
-                own = self._op("Reshape", self._slice(value.op, start, len(members)), sizes=lead)
-                value = Lowered(own, (), stacked)
-            values[node] = value
+            values[node] = self._rows(value, start, len(members)) if value.stacked else value
+        return values
+
+    def _compute(
+        self,
+        program: Program,
+        members: tuple[MemberRefs, ...],
+        values: dict[Node, Lowered],
+        outputs: range,
+    ) -> None:
+        """Adds to `values` what these of the program's outputs need, and writes them."""
+        stacked, lead = len(members) > 1, [len(members)] * (len(members) > 1)
         lowering = Lowering(self._builder, program.dtype, values[program.param].shape, len(members))
         if program.uses_index:
             values[program.index] = lowering.element_index(
                 [m.first_index for m in members], stacked
             )
-        lowering.run(program.body, values)
+        lowering.run(schedule([program.outputs[index] for index in outputs], values), values)
 
-        for node, refs in zip(program.outputs, targets, strict=True):
-            new = lowering.expand(values[node], values[node].shape, stacked)
+        for index in outputs:
+            value = values[program.outputs[index]]
+            refs = tuple(member.targets[index] for member in members)
+            new = lowering.expand(value, value.shape, stacked)
             dtype, shape = self._type(refs[0])
             if dtype.is_complex:
                 new = self._as_complex(new, dtype, [*lead, *shape])
             self._write(refs, new, stacked)
+
+    def _rows(self, value: Lowered, start: int, count: int) -> Lowered:
+        """Some rows of a stacked value. A single one loses the leading axis."""
+        sizes = [count] * (count > 1) + list(value.shape)
+        rows = self._op("Reshape", self._slice(value.op, start, count), sizes=sizes)
+        return Lowered(rows, value.shape, count > 1)
 
     def _as_complex(self, pairs: Op, dtype: torch.dtype, sizes: list[int]) -> Op:
         real, imaginary = (

@@ -1,5 +1,7 @@
 """State entries of several parameters stacked in one tensor, so that a step handles fewer."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,7 +12,18 @@ from torch import Tensor
 from xla_optim import xla_runtime
 from xla_optim.tensors import is_xla
 
+# Packing trades a device copy for host time, which only pays for small tensors.
+PACKED_ELEMENTS = 2**14
+# Up to here, as for biases and norms, the copy costs next to nothing.
+SHORT_ROW_ELEMENTS = 2**10
+
 _on_xla: "WeakValueDictionary[int, Pack]" = WeakValueDictionary()
+
+
+def rows_per_pack(shape: Sequence[int]) -> int:
+    """XLA compiles equal kernels once, so several short packs compile faster than one long one."""
+    elements = math.prod(shape)
+    return 32 if elements <= SHORT_ROW_ELEMENTS else 8 if elements <= PACKED_ELEMENTS else 1
 
 
 class Pack:

@@ -1,6 +1,5 @@
 """Makes missing state, and moves all state to the device, dtype and packs that a step needs."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,17 +10,13 @@ from torch import Tensor
 from xla_optim import xla_runtime
 from xla_optim.batch import Batch, Member
 from xla_optim.graph import Kind, Level, Node, schedule
-from xla_optim.state.packs import Pack, Row, reclaim, resolve
+from xla_optim.state.packs import Pack, Row, reclaim, resolve, rows_per_pack
 from xla_optim.state.validation import state_shape
 from xla_optim.tensors import as_real, is_plain, is_xla
 from xla_optim.tracing import evaluate
 from xla_optim.tracing.program import Program
 from xla_optim.tracing.settings import Number
 
-# Packing trades a device copy for host time, which only pays for small tensors.
-PACKED_ELEMENTS = 2**14
-# XLA compiles equal kernels once, so many short packs compile faster than one long one.
-PACK_ROWS = 8
 FLOAT32_COUNTS_TO = 2**24
 
 
@@ -128,14 +123,15 @@ def _place_on_xla(batch: Batch, initial: _Initial) -> None:
             else:
                 state[key] = resolve(state[key]).detach().cpu().to_dense().to(dtype)
             on_host.append(key)
-        if can_pack and on_host == keys and math.prod(param.shape) <= PACKED_ELEMENTS:
+        if can_pack and on_host == keys and rows_per_pack(param.shape) > 1:
             small[tuple(param.shape)].append(member)
         else:
             state.update((key, xla_runtime.upload_like(state[key], param)) for key in on_host)
 
-    for members in small.values():
-        for start in range(0, len(members), PACK_ROWS):
-            _pack(members[start : start + PACK_ROWS], keys, batch.device)
+    for shape, members in small.items():
+        rows = rows_per_pack(shape)
+        for start in range(0, len(members), rows):
+            _pack(members[start : start + rows], keys, batch.device)
 
     together: dict[object, list[Member]] = defaultdict(list)
     for member in batch.members:

@@ -78,6 +78,12 @@ class Program:
         return not any(node.op in ("matmul", "addmm") for node in self.body)
 
     @functools.cached_property
+    def param_follows_state(self) -> bool:
+        """Whether the new parameter is an element-wise function of new state, and not of old."""
+        new_state, old_state = self.outputs[1:], {self.index, *self.tensors.values()}
+        return self.elementwise and old_state.isdisjoint(schedule([self.new_param], new_state))
+
+    @functools.cached_property
     def uploads(self) -> tuple[Node, ...]:
         """The host's results that the device reads."""
         results = list(self.new_scalars.values()) if self.scalars_on_device else []

@@ -11,30 +11,42 @@ import xla_optim
 from xla_optim import xla_runtime
 from xla_optim.backends import xla_computation
 
+FIRST_STEPS = 5
+
+
+def new_optimizer(count):
+    xla_computation._build.cache_clear()
+    shapes = [(16, 16), (16,)] * (count // 2)
+    return xla_optim.Adam([torch.randn(shape).to("xla").requires_grad_() for shape in shapes])
+
+
+def step_time(optimizer):
+    """Microseconds per tensor."""
+    params = optimizer.param_groups[0]["params"]
+    for param in params:
+        param.grad = torch.randn(param.shape).to("xla")
+    start = time.perf_counter()
+    optimizer.step()
+    return (time.perf_counter() - start) / len(params) * 1e6
+
 
 def measure(count, steps):
-    """Microseconds per tensor of the first step and of a steady one, and inputs per tensor."""
-    shapes = [(16, 16), (16,)] * (count // 2)
-    params = [torch.randn(shape).to("xla").requires_grad_() for shape in shapes]
-    optimizer, times = xla_optim.Adam(params), []
-    xla_computation._build.cache_clear()
+    """The median first step, which builds the computation, the steady one, and the inputs."""
+    first = [step_time(new_optimizer(count)) for _ in range(FIRST_STEPS)]
+    optimizer, steady = new_optimizer(count), []
     for _ in range(1 + steps):
-        for param, shape in zip(params, shapes, strict=True):
-            param.grad = torch.randn(shape).to("xla")
-        start = time.perf_counter()
-        optimizer.step()
-        times.append((time.perf_counter() - start) / count * 1e6)
-        inputs = xla_runtime.count_graph_inputs(params) - count  # Gradients are usually computed.
+        steady.append(step_time(optimizer))
+        inputs = xla_runtime.count_graph_inputs(optimizer.param_groups[0]["params"])
         torch_xla.sync(wait=True)
-    return times[0], statistics.median(times[1:]), inputs / count
+    # Less the gradients, which a real graph computes.
+    return statistics.median(first), statistics.median(steady[1:]), inputs / count - 1
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", nargs="*", type=int, default=[200, 2000, 20000])
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=7)
     args = parser.parse_args()
-    measure(4, 1)  # Takes the one-off imports and tracing out of the first row.
     print("tensors  first step us/tensor  steady step us/tensor  inputs/tensor")
     for count in args.counts:
         print(

@@ -57,6 +57,8 @@ class _Contender:
     def reply(self) -> Any:
         if reply := self._replies.readline():
             return json.loads(reply)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=30)  # For the end of its traceback.
         raise BenchError(f"{self.mode.label.strip()} failed:\n{self._log.read_text()[-4000:]}")
 
     def take_turn(self) -> None:

@@ -92,6 +92,19 @@ def test_state_may_start_from_and_swap_with_the_parameter(backend, monkeypatch):
     torch.testing.assert_close(result["state"][0], expected)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_quotient_may_replace_another_entry_than_its_divisor(backend, monkeypatch):
+    def init(param, hyper):
+        return {"a": ops.full_like(param, 4), "b": ops.zeros_like(param)}
+
+    def update(param, grad, state, hyper):
+        return param, {"a": grad, "b": grad / state["a"]}
+
+    params = on(backend, monkeypatch, [(4,)])
+    state = snapshot(train(optimizer_for(update, init)(params), 1))["state"][0]
+    torch.testing.assert_close(state, {"a": params[0].grad.cpu(), "b": params[0].grad.cpu() / 4})
+
+
 @pytest.mark.parametrize(
     ("update", "error", "message"),
     [

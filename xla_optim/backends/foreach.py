@@ -175,6 +175,10 @@ class _Machine:
         if self._reusable(instruction, order[0]):
             getattr(torch, f"_foreach_{op}_")(first, *rest, **options)
             return first
+        if op in ("sub", "div") and not options and self._reusable_on_cpu(instruction, 1):
+            for a, b in zip(first, rest[0], strict=True):
+                getattr(torch, op)(a, b, out=b)
+            return rest[0]
         return list(getattr(torch, f"_foreach_{op}")(first, *rest, **options))
 
     @staticmethod
@@ -190,6 +194,10 @@ class _Machine:
             and isinstance(self._registers[register], list)
             and node.args[position].dims == node.dims
         )
+
+    def _reusable_on_cpu(self, instruction: Instruction, position: int) -> bool:
+        """There `_foreach_` ops are loops anyway, and fresh memory costs more than the op."""
+        return self._params[0].is_cpu and self._reusable(instruction, position)
 
     def _one_by_one(self, instruction: Instruction) -> Any:
         node, args, _ = instruction

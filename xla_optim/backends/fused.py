@@ -1,10 +1,23 @@
 """What the back ends that walk raw memory have in common."""
 
+from collections.abc import Callable
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
 from xla_optim.backends.runner import Grads, NativeRunner
 from xla_optim.batch import Batch
+
+# Read on every step, one `map` for each: a loop in Python would cost a tenth of a small step.
+_Facts = tuple[Callable[[Tensor], object], ...]
+_PARAM_FACTS: _Facts = (attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
+_GRAD_FACTS: _Facts = (
+    *_PARAM_FACTS,
+    *(attrgetter("device"), type, Tensor._is_zerotensor, Tensor.is_neg),
+)
+_MEMORY_FACTS: _Facts = (Tensor.data_ptr, attrgetter("nbytes"))
+_layout = attrgetter("layout")
 
 
 def is_dense_pair(param: Tensor, grad: Tensor | None) -> bool:
@@ -33,13 +46,10 @@ class FusedRunner(NativeRunner):
 
     def _describe(self, grads: list[Tensor]) -> list[object]:
         """Everything that the kernel takes on trust."""
-        if not all(map(_is_in_memory, grads)):
+        if set(map(_layout, grads)) != {torch.strided}:
             return []
-        return [
-            [(t.shape, t.stride(), t.dtype, t.device, type(t)) for t in grads],
-            [(t.shape, t.stride(), t.dtype) for t in self._params],
-            [(t.data_ptr(), t.nbytes) for t in self._written],
-        ]
+        asked = ((grads, _GRAD_FACTS), (self._params, _PARAM_FACTS), (self._written, _MEMORY_FACTS))
+        return [list(map(fact, tensors)) for tensors, facts in asked for fact in facts]
 
     def _mark_written(self) -> None:
         torch.autograd.graph.increment_version(self._written)

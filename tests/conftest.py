@@ -16,6 +16,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
 
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
+# ATen's kernel, no counter, scalar state in a generated kernel, and factored state.
+SAMPLE = ("AdamW", "SGD", "NAdam", "Adafactor")
 
 
 def pytest_configure(config):
@@ -49,6 +51,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-xla", action="store_true", help="fail instead of skipping tests marked xla"
     )
+    parser.addoption("--sample", action="store_true", help=f"sweep only {', '.join(SAMPLE)}")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        return item.get_closest_marker("sweep") and item.callspec.params["case"].name not in SAMPLE
+
+    if config.getoption("sample"):
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_runtest_setup(item):

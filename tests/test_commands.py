@@ -10,7 +10,7 @@ import xla_optim
 from xla_optim.bench import comparison, models, modes
 from xla_optim.cli import bench, main
 
-from support.training import run_python
+from support.training import run_python, xla_counts
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,11 +24,8 @@ def test_bench_from_a_built_wheel(tmp_path):
         assert "xla_optim/py.typed" in archive.namelist()
     installed = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
 
-    result = json.loads(
-        run_python(
-            "-m", "xla_optim", "bench", "--quick", "--json", "--optimizer", "sgd", **installed
-        )
-    )
+    arguments = ["--quick", "--json", "--optimizer", "sgd", "--model", "lora"]
+    result = json.loads(run_python("-m", "xla_optim", "bench", *arguments, **installed))
     ours = result["rows"]["ours"]
     assert list(result["rows"]) == ["none", "torch", "syncfree", "ours"]
     assert (ours["compiles"], ours["host_reads"]) == (1, 0)
@@ -43,6 +40,16 @@ def test_bench_from_a_built_wheel(tmp_path):
         "built at",
     ):
         assert line in report
+
+
+@pytest.mark.xla
+def test_the_reference_loop_compiles_once():
+    from xla_optim.bench.worker import Loop
+
+    loop = Loop("reference", "xla_optim", "Adam", {})
+    with xla_counts() as counts:
+        loop.run(3)
+    assert (counts.compiles, counts.executions, counts.host_reads) == (1, 3, 0)
 
 
 @pytest.mark.xla

@@ -92,6 +92,7 @@ def test_capturable_keeps_the_scalar_maths_in_tensors(case, backend, monkeypatch
 
 @cases.over(cases.ALL)
 @pytest.mark.xla
+@pytest.mark.sweep
 def test_scalar_maths_on_the_xla_device(case):
     ours = train(case.ours(make_params(case.shapes, "xla"), skip_nonfinite=True), 15)
     assert_same(ours, train(case.reference(make_params(case.shapes)), 15), **case.tolerance)

@@ -5,6 +5,8 @@ syncfree and ours.
 """
 
 import argparse
+import functools
+import statistics
 import sys
 from pathlib import Path
 
@@ -40,12 +42,28 @@ def draw(result, path):
     figure.savefig(path, dpi=130)
 
 
+def medians(runs):
+    """One result in which every figure is the median over the runs."""
+    first = runs[0]
+    if isinstance(first, dict):
+        return {key: medians([run[key] for run in runs]) for key in first}
+    return first if isinstance(first, str) else statistics.median_low(runs)
+
+
+def report(runs, chart):
+    print(table(medians(runs)), end="\n\n")
+    for title in runs[0]["ratios"]:
+        ratios = [run["ratios"][title] for run in runs]
+        print(f"{min(ratios):7.2f}x to {max(ratios):6.2f}x  {title}")
+    draw(medians(runs), chart)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, default=Path("tracing.png"))
-    parser.add_argument("--turns", type=int, default=12)
+    parser.add_argument("--runs", type=int, default=5, help="how often to repeat it all")
     args = parser.parse_args()
     chosen = modes.for_optimizer("Adam", extended=True)
-    found = comparison.compare(chosen, "reference", args.turns, lambda x: print(x, file=sys.stderr))
-    print(table(found))
-    draw(found, args.chart)
+    progress = functools.partial(print, file=sys.stderr)
+    runs = [comparison.compare(chosen, "reference", 12, progress) for _ in range(args.runs)]
+    report(runs, args.chart)

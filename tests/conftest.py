@@ -61,6 +61,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("sample"):
         config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
         items[:] = [item for item in items if not is_left_out(item)]
+    # The longest first, so that no worker is left with one of them at the end.
+    items.sort(key=lambda item: item.path.parent.name != "integration")
 
 
 def pytest_runtest_setup(item):

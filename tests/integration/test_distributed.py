@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.training import run_python
+from support.training import QUICK_COMPILE, run_python
 
 JOBS = Path(__file__).parent / "jobs"
 
@@ -12,9 +12,8 @@ JOBS = Path(__file__).parent / "jobs"
 @pytest.mark.xla
 @pytest.mark.parametrize("job", ["training", "checkpoints"])
 def test_spmd(job, tmp_path):
-    output = run_python(
-        "-m", "support.offline", JOBS / "spmd.py", job, tmp_path, env={"CPU_NUM_DEVICES": "4"}
-    )
+    env = {"CPU_NUM_DEVICES": "4"} | QUICK_COMPILE
+    output = run_python("-m", "support.offline", JOBS / "spmd.py", job, tmp_path, env=env)
     assert "passed" in output
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import cases
-from support.training import assert_same, make_params, run_python, train
+from support.training import QUICK_COMPILE, assert_same, make_params, run_python, train
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -27,7 +27,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 )
 def test_the_example_learns(command, env):
     script, *arguments = command.split()
-    output = run_python("-m", "support.offline", EXAMPLES / script, *arguments, env=env)
+    output = run_python(
+        "-m", "support.offline", EXAMPLES / script, *arguments, env=env | QUICK_COMPILE
+    )
     losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
     assert losses[-1] < 0.85 * losses[0]
 

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from support.training import run_python
+from support.training import QUICK_COMPILE, run_python
 
 
 @pytest.mark.xla
 @pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
 def test_framework(framework, tmp_path):
     job = Path(__file__).parent / "jobs" / "frameworks.py"
-    assert "passed" in run_python("-m", "support.offline", job, framework, cwd=tmp_path)
+    assert "passed" in run_python(
+        "-m", "support.offline", job, framework, cwd=tmp_path, env=QUICK_COMPILE
+    )

@@ -8,6 +8,9 @@ from types import SimpleNamespace
 
 import torch
 
+# For jobs whose time goes to compiling a whole model. It leaves XLA's own passes as they are.
+QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+
 
 def to_device(tensor, device):
     if str(device).startswith("xla"):

@@ -27,7 +27,8 @@ if args.tiny:
     )
     model, tokens = transformers.GPT2LMHeadModel(config), list(text.encode())
 else:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    # The Hub's kernels, which are on by default, refuse XLA devices.
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_kernels=False)
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False)["input_ids"]
 rows = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
 

@@ -73,7 +73,7 @@ if __name__ == "__main__":
         smooth = losses.unfold(0, window, 1).mean(1)
         axes.plot(range(window, args.steps + 1), smooth, style, label=label)
         print(f"| {label} | {smooth[-1]:.3f} | {size:.0f} |", flush=True)
-    axes.set(xlabel="step", ylabel=f"loss, mean of {window} steps", ylim=(None, 3.0))
+    axes.set(xlabel="step", ylabel=f"loss, mean of {window} steps")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(args.plot, dpi=130)

@@ -27,7 +27,7 @@ def test_bench_from_a_built_wheel(tmp_path):
     arguments = ["--quick", "--json", "--optimizer", "sgd", "--model", "lora"]
     result = json.loads(run_python("-m", "xla_optim", "bench", *arguments, **installed))
     ours = result["rows"]["ours"]
-    assert list(result["rows"]) == ["none", "torch", "syncfree", "ours"]
+    assert list(result["rows"]) == ["torch", "syncfree", "ours"]
     assert (ours["compiles"], ours["host_reads"]) == (1, 0)
     assert ours["weight_difference"] < 1e-5
     assert "step(): torch.optim / ours" in bench.table(result)

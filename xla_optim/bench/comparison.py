@@ -134,15 +134,10 @@ def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
             ratios[title] = (rows[top][figure] - less) / (rows[bottom][figure] - less)
 
     idle = rows["none"]["step_and_sync_ms"] if "none" in rows else 0.0
+    with_sync = "step() + sync(), less no optimizer" if "none" in rows else "step() + sync()"
     for peer, name in (("torch", "torch.optim"), ("syncfree", "syncfree")):
         add(f"step(): {name} / ours", peer, "ours", "step_ms")
-        add(
-            f"step() + sync(), less no optimizer: {name} / ours",
-            peer,
-            "ours",
-            "step_and_sync_ms",
-            idle,
-        )
+        add(f"{with_sync}: {name} / ours", peer, "ours", "step_and_sync_ms", idle)
         add(f"whole step: {name} / ours", peer, "ours", "whole_ms")
     for figure, name in (
         ("compile_s", "compile time"),

@@ -52,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
         chosen = modes.all_of_ours()
     else:
         chosen = modes.for_optimizer(args.optimizer, extended=is_reference and not args.quick)
+    if args.quick:
+        chosen = [mode for mode in chosen if mode.library != "none"]
     turns = 3 if args.quick else 12 if is_reference else 5
     try:
         result = comparison.compare(chosen, args.model, turns, lambda x: print(x, file=sys.stderr))

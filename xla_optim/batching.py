@@ -14,7 +14,7 @@ from xla_optim.batch import Batch, Member
 from xla_optim.rule import Rule
 from xla_optim.state import validation
 from xla_optim.state.store import slots
-from xla_optim.tensors import is_plain, is_xla
+from xla_optim.tensors import is_plain, is_xla, storage_id
 from xla_optim.tracing.program import Program, trace
 from xla_optim.tracing.settings import Structure
 
@@ -116,7 +116,7 @@ def rounds(chosen: Sequence[tuple[Entry, Tensor]]) -> list[list[tuple[Entry, Ten
 def _memory_of(param: Tensor) -> object:
     if not is_plain(param) or param.layout is not torch.strided:
         return id(param)
-    return param.untyped_storage()._cdata, param.storage_offset(), param.numel()
+    return storage_id(param), param.storage_offset(), param.numel()
 
 
 def _check_gradient(

@@ -22,6 +22,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, also on XLA, which has no addresses."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def as_real(tensor: Tensor) -> Tensor:
     """As in torch.optim, a complex number is updated as two real ones."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -70,6 +70,11 @@ def load(builder: Builder, op: Op, stored: TensorType, dtype: torch.dtype) -> Op
     return op if stored[0] is dtype else builder.convert(op, dtype)
 
 
+def _leading_axis(members: int) -> list[int]:
+    """A single member is not stacked."""
+    return [members] if members > 1 else []
+
+
 class _Assembly:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint, self._types = blueprint, blueprint.types
@@ -164,7 +169,7 @@ class _Assembly:
         coefficients: dict[Node, Lowered],
     ) -> dict[Node, Lowered]:
         """The members' inputs and coefficients. Those of several members are stacked."""
-        stacked, lead = len(members) > 1, [len(members)] * (len(members) > 1)
+        stacked, lead = len(members) > 1, _leading_axis(len(members))
         params, *state = zip(*(member.targets for member in members), strict=True)
         grads = tuple(member.grad for member in members)
         values = {}
@@ -187,7 +192,7 @@ class _Assembly:
         outputs: range,
     ) -> None:
         """Adds to `values` what these of the program's outputs need, and writes them."""
-        stacked, lead = len(members) > 1, [len(members)] * (len(members) > 1)
+        stacked, lead = len(members) > 1, _leading_axis(len(members))
         lowering = Lowering(self._builder, program.dtype, values[program.param].shape, len(members))
         if program.uses_index:
             values[program.index] = lowering.element_index(
@@ -206,7 +211,7 @@ class _Assembly:
 
     def _rows(self, value: Lowered, start: int, count: int) -> Lowered:
         """Some rows of a stacked value. A single one loses the leading axis."""
-        sizes = [count] * (count > 1) + list(value.shape)
+        sizes = [*_leading_axis(count), *value.shape]
         rows = self._op("Reshape", self._slice(value.op, start, count), sizes=sizes)
         return Lowered(rows, value.shape, count > 1)
 

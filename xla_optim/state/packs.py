@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xla_optim import xla_runtime
-from xla_optim.tensors import is_xla
+from xla_optim.tensors import is_xla, storage_id
 
 # Packing trades a device copy for host time, which only pays for small tensors.
 PACKED_ELEMENTS = 2**14
@@ -34,7 +34,7 @@ class Pack:
         self._fetched = False
         self.set_uniform(uniform)
         if is_xla(tensor):
-            _on_xla[_storage(tensor)] = self
+            _on_xla[storage_id(tensor)] = self
 
     @property
     def uniform(self) -> bool:
@@ -60,7 +60,7 @@ class Pack:
         if not self._lent:
             return
         for index, view in list(self._lent.items()):
-            if _storage(view) != _storage(self.tensor):
+            if storage_id(view) != storage_id(self.tensor):
                 with torch.no_grad():
                     self.tensor[index].copy_(view)
                 del self._views[index]
@@ -122,12 +122,8 @@ def reclaim(slot: Any) -> Any:
     """
     if not (isinstance(slot, Tensor) and is_xla(slot)):
         return slot
-    pack = _on_xla.get(_storage(slot))
+    pack = _on_xla.get(storage_id(slot))
     if pack is None:
         return slot
     rows = [Row(pack, index) for index in range(pack.size) if pack.is_row(index, slot)]
     return rows[0] if rows else slot.cpu()
-
-
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

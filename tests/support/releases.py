@@ -1,14 +1,21 @@
-"""Checkpoints with their continuation. `python -m support.releases FILE` records a release's."""
+"""What a release leaves behind: checkpoints, pickled optimizers and its public surface.
+
+`python -m support.releases tests/fixtures/VERSION` records those that are missing.
+"""
 
 import copy
+import lzma
+import pickle
 import sys
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 import xla_optim
 
-from support import cases
+from support import cases, surface
+from support.own_rule import Damped
 from support.training import (
     assert_identical,
     assert_same,
@@ -26,21 +33,46 @@ RUNS = [
     (cases.Case("AdamW", {"rounding": "kahan", "skip_nonfinite": True}), torch.bfloat16),
     (cases.Case("NAdam", {"rounding": "stochastic", "state_dtype": torch.float32}), torch.float16),
 ]
+OWN_RULE = cases.Case("Damped", {})
+# One for each kind of state.
+PICKLED_ON_XLA = (
+    "AdamW",
+    "NAdam",
+    "Adafactor",
+    "AdamW-master_weights-max_grad_norm",
+    "AdamW-rounding-skip_nonfinite",
+    "Damped",
+)
 
 
 def on_cpu(state_dict):
     return tree_map_only(torch.Tensor, lambda x: x.cpu().clone(), state_dict)
 
 
+def step_on_nan(optimizer):
+    for param in params_of(optimizer):
+        param.grad = param.detach() * torch.nan
+    optimizer.step()
+
+
+def mid_run(case, shapes, dtype, device):
+    optimizer = case.ours(make_params(shapes, device, dtype))
+    if "skip_nonfinite" in case.options:
+        step_on_nan(optimizer)
+    return train(optimizer, 3)
+
+
+def own_rule_mid_run(shapes, device):
+    """Two groups, counts that differ, and a parameter that has no state yet."""
+    params = make_params(shapes, device)
+    optimizer = Damped([{"params": params[:3]}, {"params": params[3:], "lr": 0.03}], beta=0.7)
+    return train(optimizer, 3, missing=lambda step: (1, 2) if step == 1 else (2,))
+
+
 def record(device):
     records = []
     for case, dtype in RUNS:
-        optimizer = case.ours(make_params(case.shapes, device, dtype))
-        if "skip_nonfinite" in case.options:
-            for param in params_of(optimizer):
-                param.grad = param.detach() * torch.nan
-            optimizer.step()
-        train(optimizer, 3)
+        optimizer = mid_run(case, case.shapes, dtype, device)
         saved = {
             "name": case.name,
             "params": snapshot(optimizer)["params"],
@@ -67,5 +99,53 @@ def check(records, device, *, exact):
             assert_same(optimizer, saved["continued"], rtol=rtol, atol=2e-4)
 
 
+def record_pickles():
+    """Each optimizer is pickled apart, so that the file opens without torch_xla."""
+    import torch_xla  # noqa: F401
+
+    records = {}
+    for device in ("cpu", "xla"):
+        for case, dtype in [*RUNS, (OWN_RULE, torch.float32)]:
+            name = str(case)
+            if device == "xla" and name not in PICKLED_ON_XLA:
+                continue
+            # torch_xla 2.5 unpickles equal 0-d tensors into one buffer, which a step then donates.
+            shapes = [shape for shape in case.shapes if shape or device == "cpu"]
+            if case is OWN_RULE:
+                optimizer = own_rule_mid_run(shapes, device)
+            else:
+                optimizer = mid_run(case, shapes, dtype, device)
+            records[device, name] = {
+                "pickle": pickle.dumps(optimizer, protocol=4),
+                "class": type(optimizer).__name__,
+                "groups": on_cpu(optimizer.state_dict())["param_groups"],
+                "skipped_steps": int(optimizer.skipped_steps),
+                "saved": snapshot(optimizer),
+                "continued": snapshot(train(optimizer, 3, start=3)),
+            }
+    return records
+
+
+def read_pickles(path):
+    return pickle.loads(lzma.decompress(path.read_bytes()))
+
+
+def record_release(stem):
+    writers = {
+        ".pt": lambda path: torch.save(record("cpu"), path),
+        ".pickles.xz": lambda path: path.write_bytes(
+            lzma.compress(pickle.dumps(record_pickles(), protocol=4))
+        ),
+        ".surface.json": lambda path: path.write_text(surface.as_json(surface.describe())),
+    }
+    for suffix, write in writers.items():
+        path = Path(stem + suffix)
+        if path.exists():
+            print(f"kept {path}")
+        else:
+            write(path)
+            print(f"recorded {path}")
+
+
 if __name__ == "__main__":
-    torch.save(record("cpu"), sys.argv[1])
+    record_release(sys.argv[1])

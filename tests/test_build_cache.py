@@ -1,7 +1,6 @@
 import multiprocessing
 import os
 import shlex
-import signal
 import stat
 import tempfile
 import time
@@ -26,11 +25,14 @@ class Compiler:
 
     def __init__(self, folder):
         self.script, self.log, self.stall = folder / "cxx", folder / "builds", folder / "stall"
+        self.stalled = folder / "stalled"
         self.log.touch()
+        wait = f'touch "{self.stalled}"; while [ -e "{self.stall}" ]; do sleep 0.1; done'
         self.script.write_text(
             "#!/bin/sh\n"
             f'[ "$1" = --version ] || {{ echo >> "{self.log}"; '
-            f'[ -e "{self.stall}" ] && sleep 60; }}\n'
+            f'[ -e "{self.stall}" ] && {{ {wait}; exit 1; }}\n'
+            "}\n"
             f'exec {shlex.join(config.compiler())} "$@"\n'
         )
         self.script.chmod(0o700)
@@ -108,11 +110,11 @@ def test_many_threads_share_one_build(compiler):
 
 def test_killed_build_blocks_nobody_and_is_cleaned_up(compiler, user_cache):
     compiler.stall.touch()
-    builder = FORK.Process(target=lambda: (os.setsid(), load()))
+    builder = FORK.Process(target=load)
     builder.start()
-    while compiler.builds == 0 and builder.is_alive():
+    while not compiler.stalled.exists() and builder.is_alive():
         time.sleep(0.01)
-    os.killpg(builder.pid, signal.SIGKILL)
+    builder.kill()
     builder.join()
     compiler.stall.unlink()
     (leftover,) = user_cache.glob("building-*")
@@ -155,9 +157,10 @@ def test_unusable_cache_falls_back_to_the_temporary_directory(compiler, user_cac
     user_cache.parent.mkdir(mode=0o700)
     user_cache.mkdir(mode=0o700)
     spoil(user_cache)
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="Set XLA_OPTIM_CACHE_DIR"):
-            library = load()
+    with pytest.warns(UserWarning, match="Set XLA_OPTIM_CACHE_DIR") as caught:
+        load()
+        library = load()
+    assert len(caught) == 1
     assert (library.answer(), compiler.builds) == (42, 1)
     assert Path(library._name).is_relative_to(tempfile.gettempdir())
 
@@ -186,6 +189,50 @@ def test_failed_build_shows_the_compilers_output(user_cache):
     with pytest.raises(build_cache.BuildError, match=r"error.*ANSWER"):
         load(flags=[])
     assert [path for path in user_cache.iterdir() if path.suffix != ".lock"] == []
+
+
+def test_failure_is_remembered_until_a_setting_changes(monkeypatch, tmp_path, compiler):
+    def fail(source):
+        with pytest.raises(build_cache.BuildError) as caught:
+            load(source)
+        return str(caught.value)
+
+    check_answer()
+    assert fail("one mistake") == fail("another")
+    check_answer()  # What is cached still loads.
+    assert compiler.builds == 2
+    assert load(flags=["-DANSWER=7"]).answer() == 7  # Other flags may suit the compiler.
+    monkeypatch.setenv("CXX", f"env {compiler.script}")
+    fail("one mistake")
+    monkeypatch.setenv("XLA_OPTIM_CACHE_DIR", str(tmp_path / "other"))
+    check_answer()
+    assert compiler.builds == 5
+
+
+def test_lock_of_a_hung_build_is_given_up_on(compiler):
+    def hang():
+        with pytest.raises(build_cache.BuildError):
+            load()
+
+    compiler.stall.touch()
+    builder = FORK.Process(target=hang)
+    builder.start()
+    try:
+        while not compiler.stalled.exists() and builder.is_alive():
+            time.sleep(0.01)
+        with pytest.raises(build_cache.BuildError, match=r"Another build .* still holds"):
+            load(timeout=0.2)
+    finally:
+        compiler.stall.unlink()
+        builder.join()
+    assert compiler.builds == 1
+
+
+def test_compiler_that_fills_the_cache_moves_to_the_temporary_directory(compiler, user_cache):
+    full = f'case "$*" in *{user_cache}*) echo "ld: No space left on device" >&2; exit 1;; esac'
+    compiler.script.write_text(compiler.script.read_text().replace("exec ", f"{full}\nexec "))
+    with pytest.warns(UserWarning, match="No space left on device"):
+        check_answer()
 
 
 def test_name_may_not_be_a_path():

@@ -1,6 +1,7 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -103,6 +104,8 @@ def test_cache_dir_precedence(monkeypatch, tmp_path):
 def test_cache_dir_of_a_user_without_a_home(monkeypatch):
     monkeypatch.setattr(os.path, "expanduser", lambda path: path)
     assert config.cache_dir() == Path(tempfile.gettempdir())
+    monkeypatch.setattr(tempfile, "gettempdir", mock.Mock(side_effect=FileNotFoundError))
+    assert config.cache_dir() == Path("/tmp")
 
 
 def test_compiler_is_a_command_line(monkeypatch):

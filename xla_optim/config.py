@@ -56,7 +56,10 @@ def cache_dir() -> Path:
         # A container may run under a user id that has no home, which leaves "~" unexpanded.
         if cache_home and os.path.isabs(cache_home):
             return Path(cache_home, "xla_optim")
-    return Path(tempfile.gettempdir())
+    try:
+        return Path(tempfile.gettempdir())
+    except FileNotFoundError:  # No candidate takes a file, but what is cached may still load.
+        return Path("/tmp")
 
 
 def compiler() -> list[str]:
@@ -67,6 +70,11 @@ def compiler() -> list[str]:
         except ValueError as error:
             raise ValueError(f"{_COMPILER}={command!r} is not a command line: {error}") from None
     return [next(filter(shutil.which, _DEFAULT_COMPILERS), _DEFAULT_COMPILERS[0])]
+
+
+def build_settings() -> tuple[str | None, ...]:
+    """The settings that a failed build may depend on. Never raises, whatever their values."""
+    return _text(_COMPILER), _text(_CACHE_DIR), _text(_CACHE_HOME)
 
 
 def torch_release() -> tuple[int, int]:

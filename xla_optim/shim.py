@@ -15,6 +15,8 @@ from xla_optim import build_cache, config
 _NAME = "shim"
 # The fast path repeats the steps of torch's own kernels, so each release has to be checked.
 _NEWEST_TORCH = (2, 9)
+# It includes torch's headers, so it builds far more slowly than a kernel.
+BUILD_TIMEOUT_SECONDS = 240.0
 
 _lock = threading.RLock()
 _library: ctypes.CDLL | None = None
@@ -96,7 +98,10 @@ def status() -> Status:
     if _library is not None:
         path = Path(_library._name)
     elif reason is None:
-        source, flags, headers = _recipe()
+        try:
+            source, flags, headers = _recipe()
+        except build_cache.BuildError as error:
+            return Status(_is_requested(), None, str(error))
         path = build_cache.find_library(_NAME, source, flags, key=headers)
         if path is None:
             reason = _failure or "not built yet; it builds on first use"
@@ -154,7 +159,9 @@ def _load_or_warn() -> None:
 def _load() -> None:
     global _library
     source, flags, headers = _recipe()
-    library = build_cache.load_library(_NAME, source, flags, key=headers)
+    library = build_cache.load_library(
+        _NAME, source, flags, key=headers, timeout=BUILD_TIMEOUT_SECONDS
+    )
     library.xla_optim_shim_set_enabled.argtypes = [ctypes.c_bool]
     library.xla_optim_shim_set_enabled.restype = ctypes.c_char_p
     library.xla_optim_shim_fast_path_calls.restype = ctypes.c_uint64
@@ -190,5 +197,8 @@ def _recipe() -> tuple[str, list[str], list[str]]:
         "-ltorch_cpu",
         "-lc10",
     ]
-    headers = [path.read_text(encoding="utf-8") for path in sorted(sources.glob("*.h"))]
-    return (sources / "shim.cpp").read_text(encoding="utf-8"), flags, headers
+    try:
+        headers = [path.read_text(encoding="utf-8") for path in sorted(sources.glob("*.h"))]
+        return (sources / "shim.cpp").read_text(encoding="utf-8"), flags, headers
+    except OSError as error:
+        raise build_cache.BuildError(f"The shim's sources cannot be read: {error}") from error

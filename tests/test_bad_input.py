@@ -59,7 +59,7 @@ def spoil_option(name, value):
         (spoil_entry("step", torch.ones(2)), ValueError, "'step' of parameter 1 .* one number"),
         (spoil_entry("exp_avg", "zeros"), ValueError, "found str"),
         (spoil_option("lr", torch.ones(2)), ValueError, "Tensor lr must be 1-element"),
-        (spoil_option("lr", {"a": 1}), TypeError, "'lr' must be a number"),
+        (spoil_option("lr", {"a": 1}), TypeError, "'lr' in group 1 must be a number"),
         (spoil_option("lr", "1e-3"), TypeError, "'1e-3'"),
         (spoil_option("rounding", "up"), ValueError, "rounding must be one of"),
         (spoil_option("max_grad_norm", 1.0), ValueError, "every parameter group"),

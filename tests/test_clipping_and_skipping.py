@@ -153,8 +153,8 @@ def scaled_step(scaler, optimizer, step, *, unscale):
     sync()
 
 
-def check_scaler(scaler, device, unscale):
-    ours = xla_optim.Adam(make_params([(3,)], device), lr=0.1, max_grad_norm=5.0)
+def check_scaler(scaler, device, unscale, **flags):
+    ours = xla_optim.Adam(make_params([(3,)], device), lr=0.1, max_grad_norm=5.0, **flags)
     reference, theirs = torch.optim.Adam(make_params([(3,)]), lr=0.1), torch.amp.GradScaler("cpu")
     for step in range(6):
         scaled_step(scaler, ours, step, unscale=unscale)
@@ -169,7 +169,7 @@ with_and_without_unscale = pytest.mark.parametrize("unscale", [False, True])
 
 @with_and_without_unscale
 def test_torch_grad_scaler_on_cpu(unscale):
-    check_scaler(torch.amp.GradScaler("cpu"), "cpu", unscale)
+    check_scaler(torch.amp.GradScaler("cpu"), "cpu", unscale, fused=True)
 
 
 @pytest.mark.xla
@@ -181,7 +181,7 @@ def test_grad_scaler_on_xla_reads_nothing_back(unscale):
     own = getattr(torch_xla.amp, "GradScaler", None)
     scaler = own() if own else torch.amp.GradScaler("xla")
     scaler._enabled, scaler._device = True, "xla"
-    optimizer = check_scaler(scaler, "xla", unscale)
+    optimizer = check_scaler(scaler, "xla", unscale, **({} if own else {"fused": True}))
     with xla_counts() as counts:
         for step in range(4):
             scaled_step(scaler, optimizer, step, unscale=unscale)

@@ -313,9 +313,7 @@ def test_a_new_group_takes_the_clipping_in_force():
     assert optimizer.param_groups[1]["max_grad_norm"] == 3.0
 
 
-def test_unscaling_is_claimed_only_where_it_saves_a_read(device):
-    """Lightning refuses to clip for an optimizer that claims it."""
-    assert xla_optim.AdamW(make_params([(1,)], device))._step_supports_amp_scaling == (
-        device == "xla"
-    )
-    assert xla_optim.AdamW(make_params([(1,)], device), fused=True)._step_supports_amp_scaling
+@pytest.mark.parametrize("option", ["fused", "skip_nonfinite", "capturable", "max_grad_norm"])
+def test_unscaling_is_claimed_only_when_asked(option, device):
+    optimizer = xla_optim.AdamW(make_params([(1,)], device), **{option: 1})
+    assert optimizer._step_supports_amp_scaling == (option in ("fused", "skip_nonfinite"))

@@ -41,8 +41,7 @@ def test_pickled_optimizer_opens_whole_and_continues(device, saved):
     for index, entry in saved["saved"]["state"].items():
         live = {key: optimizer.state[params[index]][key].cpu() for key in entry}
         torch.testing.assert_close(live, entry, rtol=0, atol=0, check_dtype=False)
-    # A count that was on XLA may stay an integer until the next step.
-    assert_same(optimizer, saved["saved"], rtol=0, atol=0, check_dtype=device == "cpu")
+    assert_same(optimizer, saved["saved"], rtol=0, atol=0)
     for group, old in zip(optimizer.state_dict()["param_groups"], saved["groups"], strict=True):
         assert group.items() >= old.items()
 

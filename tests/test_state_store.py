@@ -127,3 +127,12 @@ def test_dropped_state_is_freed_at_once(device):
     state = weakref.ref(optimizer.state[params_of(optimizer)[0]]["exp_avg"])
     optimizer.state.clear()
     assert state() is None
+
+
+def test_counts_on_the_device_are_widened_before_they_stall(device, monkeypatch):
+    monkeypatch.setattr("xla_optim.state.counts.STEPS_BETWEEN_AUDITS", 3)
+    params = make_params([(2,)] * 2, device)
+    optimizer = train(xla_optim.Adam(params, skip_nonfinite=True, capturable=True), 1)
+    optimizer.state[params[0]]["step"].fill_(2**24 - 3)
+    train(optimizer, 6)
+    assert [optimizer.state[p]["step"].item() for p in params] == [2**24 + 3, 7]

@@ -9,6 +9,7 @@ import torch
 
 import xla_optim
 from xla_optim import xla_runtime
+from xla_optim.tensors import storage_id
 
 from support import cases
 from support.training import (
@@ -48,9 +49,8 @@ def scramble(group, step):
 
 def count_buffers(optimizer):
     """The device tensors that hold the parameters and their state."""
-    slots = [slot for state in optimizer.state.values() for slot in dict.values(state)]
-    tensors = [slot.pack.tensor if hasattr(slot, "pack") else slot for slot in slots]
-    return len({id(tensor) for tensor in [*params_of(optimizer), *tensors] if tensor.is_xla})
+    entries = [entry for state in optimizer.state.values() for entry in state.values()]
+    return len({storage_id(x) for x in [*params_of(optimizer), *entries] if x.is_xla})
 
 
 SCHEDULED = [
@@ -341,7 +341,7 @@ def test_more_parameters_than_one_computation_takes(monkeypatch):
     monkeypatch.setattr("xla_optim.backends.xla.MAX_PARAMS", 4)
     shapes = [(2,)] * 11
     ours = train(xla_optim.Adam(make_params(shapes, "xla"), max_grad_norm=1e9), 3)
-    assert len(ours._stepper.last_plan(ours.state).runners) == 3
+    assert len(ours._xla_optim_stepper.plan.runners) == 3
     assert_same(ours, train(torch.optim.Adam(make_params(shapes)), 3))
 
 
@@ -370,18 +370,29 @@ def test_reading_saving_and_loading_state_leave_the_training_graph_alone(options
     for step in range(2):
         held.append(model_step(model, optimizer, step))
         sync()
-    for look in (
-        lambda: [x.cpu() for state in optimizer.state.values() for x in state.values()],
-        lambda: [list(state.values()) for state in optimizer.state.values()],
-        optimizer.state_dict,
-        lambda: [
-            s.update({k: x.to(x.device)}) for s in optimizer.state.values() for k, x in s.items()
-        ],
-        lambda: optimizer.load_state_dict(optimizer.state_dict()),
+
+    def read_all():
+        return [x.cpu() for state in optimizer.state.values() for x in state.values()]
+
+    # A state dict cuts up the packs with one program. A row that is read alone has its own.
+    for look, most_compiles in (
+        (read_all, 12),
+        (lambda: [list(state.values()) for state in optimizer.state.values()], 0),
+        (optimizer.state_dict, 1),
+        (lambda: (optimizer.state_dict(), read_all()), 0),
+        (
+            lambda: [
+                s.update({k: x.to(x.device)})
+                for s in optimizer.state.values()
+                for k, x in s.items()
+            ],
+            0,
+        ),
+        (lambda: optimizer.load_state_dict(optimizer.state_dict()), 0),
     ):
         with xla_counts() as counts:
             held.append(look())
-        assert counts.compiles == (look == optimizer.state_dict)  # Its program that cuts up packs.
+        assert counts.compiles <= most_compiles
         with xla_counts() as counts:
             for step in range(2):
                 held.append(model_step(model, optimizer, step))

@@ -1,23 +1,26 @@
-"""The unit of work that back ends and the state store share."""
+"""The unit of work that back ends run, and the tensors that one step brings to it."""
 
+import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xla_optim.state.packs import resolve
 from xla_optim.tracing.program import Program
+from xla_optim.tracing.settings import Number
 
 
 @dataclass(eq=False)
 class Member:
-    """One parameter, with its state as stored: each value is a tensor or a row of a pack."""
+    """One parameter of a batch."""
 
     param: Tensor
     position: int  # Among all the optimizer's parameters, as in a checkpoint.
     label: str  # How error messages name it.
-    state: dict[str, Any]
+    draft: dict[str, Any]  # A copy of its state while a plan is made, and empty afterwards.
 
     @property
     def first_index(self) -> int:
@@ -27,16 +30,41 @@ class Member:
 
 @dataclass(eq=False)
 class Batch:
-    """Parameters of one group, device and dtype that run one program."""
+    """Parameters of one group, device and dtype that run one program, and share no memory."""
 
     group: int
     program: Program
     device: torch.device
     dtype: torch.dtype
-    backend: str
-    reason: str
+    state_dtypes: dict[str, torch.dtype]
+    backend: str = ""
+    reason: str = ""
     members: list[Member] = field(default_factory=list)
 
-    def tensors(self, member: Member) -> list[Tensor]:
-        """What the program's outputs replace: the parameter, then its state."""
-        return [member.param, *(resolve(member.state[key]) for key in self.program.tensors)]
+    @functools.cached_property
+    def positions(self) -> list[int]:
+        return [member.position for member in self.members]
+
+
+class Step:
+    """One step's gradients, state and numbers. Plans keep none of them, so what a user drops is
+    freed at once, and what a user puts in is what gets updated.
+    """
+
+    def __init__(self, grads: Sequence[Any], states: Sequence[Any]) -> None:
+        self.all_grads, self.states = grads, states  # By `Member.position`.
+        self.numbers: Sequence[Sequence[Number]] = ()  # By `Batch.group`.
+        self.found: dict[object, Any] = {}  # What each runner's `fits` has worked out.
+        self._columns: dict[tuple[Batch, str | None], list[Tensor]] = {}
+
+    def grads(self, batch: Batch) -> list[Tensor]:
+        if (batch, None) not in self._columns:
+            self._columns[batch, None] = list(map(self.all_grads.__getitem__, batch.positions))
+        return self._columns[batch, None]
+
+    def entries(self, batch: Batch, key: str) -> list[Tensor]:
+        """Each member's state of this name."""
+        if (batch, key) not in self._columns:
+            states = map(self.states.__getitem__, batch.positions)
+            self._columns[batch, key] = list(map(operator.itemgetter(key), states))
+        return self._columns[batch, key]

@@ -3,9 +3,11 @@
 import inspect
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from xla_optim import optimizers
 from xla_optim.optimizer import Optimizer
+from xla_optim.tensors import is_xla
 
 _NOT_OFFERED = {
     "LBFGS": "its line search and stopping tests read values back and loop on them",
@@ -34,8 +36,12 @@ def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
     accepted = inspect.signature(ours).parameters
     defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
     converted: Optimizer = ours([dict(group) for group in optimizer.param_groups], **defaults)
-    converted.load_state_dict(optimizer.state_dict())
+    converted.load_state_dict(tree_map_only(torch.Tensor, _copy, optimizer.state_dict()))
     for group, original in zip(converted.param_groups, optimizer.param_groups, strict=True):
         # Loading copies a tensor `lr`, which whoever holds it expects to stay live.
         group.update({key: x for key, x in original.items() if isinstance(x, torch.Tensor)})
     return converted
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_xla(tensor) else tensor.detach().clone()  # On XLA, loading copies.

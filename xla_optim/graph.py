@@ -19,6 +19,7 @@ class Kind(enum.Enum):
     BOOL = enum.auto()
     INT = enum.auto()
     FLOAT = enum.auto()
+    BITS = enum.auto()  # 32 bits of a hash, which wrap around.
 
 
 class Level(enum.IntEnum):
@@ -139,7 +140,12 @@ def leaf(name: str, attr: Any, kind: Kind, level: Level, dims: Dims = ()) -> Val
 
 def iota(dims: Dims) -> Value:
     """Numbers the elements of a tensor of this shape."""
-    return Value(Node("iota", (), Kind.INT, Level.TENSOR, dims))
+    return Value(Node("iota", (), Kind.BITS, Level.TENSOR, dims))
+
+
+def bits_of(count: Value, mask: int) -> Value:
+    """Some of a counter's lowest 31 bits."""
+    return Value(Node("mask", (count.node,), Kind.BITS, count.node.level, attr=mask))
 
 
 def as_node(operand: Operand, kind: Kind | None = None) -> Node:
@@ -160,7 +166,8 @@ def as_node(operand: Operand, kind: Kind | None = None) -> Node:
     if kind is Kind.BOOL:
         raise TypeError("Expected a condition, such as `x != 0`, and got a number")
     if node.op == "const":
-        return as_node(float(node.attr) if kind is Kind.FLOAT else int(node.attr))
+        value = float(node.attr) if kind is Kind.FLOAT else int(node.attr)
+        return Node("const", (), kind, Level.HOST, attr=value)
     return Node("float" if kind is Kind.FLOAT else "int", (node,), kind, node.level, node.dims)
 
 
@@ -171,7 +178,9 @@ def apply(op: str, *operands: Operand, attr: Any = None) -> Value:
     kinds = {as_node(operand).kind for operand in operands}
     if op in _LOGICAL:
         kind = Kind.BOOL
-    elif op in _HASHING or (op in _EXACT_ON_INTS and kinds == {Kind.INT}):
+    elif op in _HASHING:
+        kind = Kind.BITS
+    elif op in _EXACT_ON_INTS and kinds == {Kind.INT}:
         kind = Kind.INT
     else:
         kind = kinds.pop() if op == "where" and len(kinds) == 1 else Kind.FLOAT

@@ -1,22 +1,27 @@
-"""The torch.optim contract, for any rule."""
+"""The torch.optim contract, for any rule.
+
+Subclasses and wrappers may use any attribute name that torch leaves free. So the helpers here are
+functions, and nothing of ours goes through a public name on the instance.
+"""
 
 import functools
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Generic, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from xla_optim import batching, config, options, step_hooks
+from xla_optim import batching, config, options, step_hooks, xla_runtime
 from xla_optim.backends import compiled
 from xla_optim.rule import Rule
-from xla_optim.state import checkpoint
-from xla_optim.state.store import StateStore
+from xla_optim.state import checkpoint, counts
 from xla_optim.stepper import Stepper, store_batches
-from xla_optim.tensors import is_xla
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+_T = TypeVar("_T")
 
 
 class BackendChoice(NamedTuple):
@@ -30,6 +35,16 @@ class BackendChoice(NamedTuple):
     reason: str
 
 
+class _assignable_property(Generic[_T]):
+    """A property that gives way to an instance attribute of the same name."""
+
+    def __init__(self, getter: Callable[[Any], _T]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> _T:
+        return self if instance is None else self._getter(instance)  # type: ignore[return-value]
+
+
 class Optimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` that runs `rule` on the best back end for each parameter.
 
@@ -40,13 +55,15 @@ class Optimizer(torch.optim.Optimizer):
 
     rule: ClassVar[Rule]
     profile_hook_step: Any = staticmethod(step_hooks.with_hooks)
+    _xla_optim_stepper: Stepper
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
-        if not isinstance(getattr(self, "rule", None), Rule):
-            raise TypeError(f"{type(self).__name__}.rule must be an instance of xla_optim.Rule")
-        super().__init__(params, options.merge(type(self).__name__, defaults, keywords))
-        self._stepper = self._new_stepper()
-        self.state = self._store()
+        merged = options.merge(type(self).__name__, defaults, keywords)
+        self._xla_optim_stepper = stepper = Stepper(type(self).__name__, _rule_of(self), merged)
+        stepper.rule._check_options(merged)
+        # By name: next in line may be torch's class of the same name, which has its own signature.
+        torch.optim.Optimizer.__init__(self, params, merged)
+        _note_skipped(self.param_groups, 0)
 
     def step(
         self, closure: Callable[[], Any] | None = None, found_inf: Tensor | None = None
@@ -59,31 +76,31 @@ class Optimizer(torch.optim.Optimizer):
         if torch.compiler.is_compiling():
             _step_under_compile(self, found_inf)
         else:
-            self._update(found_inf, compiling=False)
+            _update(self, found_inf, compiling=False)
         return loss
 
     def init_state(self) -> None:
         """Make the state of every parameter that requires a gradient, without taking a step."""
-        self._init_state(lambda param: param.requires_grad)
+        init_state(self, lambda param: param.requires_grad)
 
-    @property
+    @_assignable_property
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm before clipping, on the device. Needs `max_grad_norm`."""
-        return self._stepper.grad_norm
+        return self._xla_optim_stepper.grad_norm
 
-    @property
+    @_assignable_property
     def skipped_steps(self) -> Tensor:
         """How many steps `skip_nonfinite` or `found_inf` have skipped, on the device."""
-        if self._stepper.skipped is not None:
-            return self._stepper.skipped
+        stepper = self._xla_optim_stepper
+        if stepper.skipped is not None and stepper.plan is not None:
+            return stepper.skipped
         devices = (entry.param.device for entry in batching.entries(self.param_groups))
-        return self._stepper.skipped_on(next(devices, torch.device("cpu")))
+        return stepper.skipped_on(next(devices, torch.device("cpu")))
 
     def backends(self) -> list[BackendChoice]:
         """The back ends of the last step, or before it the ones that the next would choose."""
-        batches = self._stepper.expected_batches(self.param_groups, self._store())
         counts: dict[BackendChoice, int] = {}
-        for b in batches:
+        for b in _stepper(self).expected_batches(self.param_groups, self.state):
             choice = BackendChoice(b.group, b.device, b.dtype, 0, b.backend, b.reason)
             counts[choice] = counts.get(choice, 0) + len(b.members)
         return [choice._replace(params=count) for choice, count in counts.items()]
@@ -94,9 +111,8 @@ class Optimizer(torch.optim.Optimizer):
             options.inherit_whole_optimizer(self.param_groups[0], param_group)
         super().add_param_group(param_group)
         try:
-            options.check_group(param_group)
-            options.check_agreement(self.param_groups)
-            self._check_group(param_group)
+            _stepper(self).check_group(param_group, len(self.param_groups) - 1)
+            options.check_agreement([self.param_groups[0], param_group])
         except Exception:
             self.param_groups.pop()
             raise
@@ -105,114 +121,189 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         # accelerate swaps a group's parameters, and leaves the state of the old ones behind.
         current = {id(entry.param) for entry in batching.entries(self.param_groups)}
-        for key in [k for k in self.state if isinstance(k, Tensor) and id(k) not in current]:
-            del self.state[key]
-        with self.register_state_dict_post_hook(Optimizer._export, prepend=True):
-            return super().state_dict()
+        whole = self.state
+        strays = [key for key in whole if isinstance(key, Tensor) and id(key) not in current]
+
+        def hide_strays(_: torch.optim.Optimizer) -> None:
+            if strays:
+                hidden = set(map(id, strays))
+                self.state = defaultdict(
+                    dict, {k: x for k, x in whole.items() if id(k) not in hidden}
+                )
+
+        def export(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+            if strays:
+                self.state = whole
+            _export(self, state_dict)
+
+        try:
+            with (
+                self.register_state_dict_pre_hook(hide_strays),
+                self.register_state_dict_post_hook(export, prepend=True),
+            ):
+                return super().state_dict()
+        finally:
+            if strays:
+                self.state = whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but state keeps its dtype and sharding, and a misfit changes nothing."""
-        loaded: dict[str, Any] = {}
+        stepper, skipped = _stepper(self), []
 
         def convert(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            groups = checkpoint.merge_groups(
-                type(self).__name__, self.defaults, self.param_groups, given
-            )
-            loaded["state"] = self._loaded_state(groups, given["state"])
-            loaded["skipped"] = given["param_groups"][0].get(checkpoint.SKIPPED_STEPS, 0)
-            return {"state": {}, "param_groups": groups}
+            groups = checkpoint.merge_groups(stepper.rule, self.defaults, self.param_groups, given)
+            skipped.append(checkpoint.skipped_steps(given))
+            state = _loaded_state(self, groups, given["state"])
+            checkpoint.warn_of_overrides(self.param_groups, groups)
+            _note_skipped(groups, skipped[0])
+            # torch installs state as it is under a key that the groups do not list.
+            return {"state": state, "param_groups": groups}
 
-        def install(_: torch.optim.Optimizer) -> None:
-            self.state = loaded["state"]
-            self._stepper.skipped = torch.tensor(loaded["skipped"], dtype=torch.int32, device="cpu")
+        def finish(_: torch.optim.Optimizer) -> None:
+            stepper.skipped = torch.tensor(skipped[0], dtype=torch.int32, device="cpu")
 
-        # Between the user's own hooks, in place of torch's conversion of the state.
+        # Between the user's own hooks.
         with (
             self.register_load_state_dict_pre_hook(convert),
-            self.register_load_state_dict_post_hook(install, prepend=True),
+            self.register_load_state_dict_post_hook(finish, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_skipped": self._stepper.skipped}
+        return {**super().__getstate__(), "_skipped": self._xla_optim_stepper.skipped}
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        checkpoint.make_readable(self.state)  # Not in `__getstate__`, which runs on every step.
+        return super().__reduce_ex__(protocol)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: x for key, x in state.items() if key != "_skipped"})
-        if "_stepper" not in vars(self):
-            self._stepper = self._new_stepper()
-        self._stepper.reset()
-        self._stepper.skipped = state.get("_skipped")
+        plain = {key: x for key, x in state.items() if key != "_skipped"}
+        torch.optim.Optimizer.__setstate__(self, plain)
+        if not hasattr(self, "_xla_optim_stepper"):
+            self._xla_optim_stepper = Stepper(type(self).__name__, _rule_of(self), self.defaults)
+        self._xla_optim_stepper.reset()
+        if "_skipped" in state:
+            self._xla_optim_stepper.skipped = state["_skipped"]
+            counts.bring_home(self.state)
 
-    @functools.cached_property
+    @_assignable_property
     def _step_supports_amp_scaling(self) -> bool:
-        """Whether GradScaler leaves unscaling and skipping to us, and so reads nothing back.
-
-        Not always, because Lightning refuses to clip for such an optimizer.
-        """
-        asked = ("fused", "capturable", "max_grad_norm", "skip_nonfinite")
-        return any(
-            any(map(group.get, asked)) or any(map(is_xla, group["params"]))
-            for group in self.param_groups
+        """Whether GradScaler leaves unscaling and skipping to us, and so reads nothing back."""
+        # The scaler would set the scale on a wrapper that forwards this question, unseen by us.
+        if sys._getframe(2).f_code.co_name in ("__getattr__", "__getattribute__"):
+            return False
+        return bool(self.defaults.get("fused")) or any(
+            group.get("skip_nonfinite") for group in self.param_groups[:1]
         )
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        """Raise if the rule cannot take this group."""
 
-    def _new_stepper(self) -> Stepper:
-        return Stepper(type(self).__name__, self.rule, self.defaults)
+def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
+    chosen = [
+        entry
+        for entry in batching.entries(optimizer.param_groups)
+        if wanted(entry.param) and not torch.nn.parameter.is_lazy(entry.param)
+    ]
+    batches, read = _stepper(optimizer).batches(optimizer.param_groups, optimizer.state, chosen)
+    store_batches(batches, read, optimizer.state, for_step=False)
 
-    def _store(self) -> StateStore:
-        """`self.state`, which a user may have replaced with a plain dictionary."""
-        if not isinstance(self.state, StateStore):
-            self.state = StateStore(self.state)
-        return self.state
 
-    def _update(self, found_inf: Tensor | None, *, compiling: bool) -> list[compiled.Work]:
-        # torch.amp.GradScaler sets both attributes for the duration of the call.
-        found_inf = getattr(self, "found_inf", None) if found_inf is None else found_inf
-        grad_scale = getattr(self, "grad_scale", None)
-        return self._stepper.step(
-            self.param_groups, self._store(), grad_scale, found_inf, compiling=compiling
-        )
+def _rule_of(optimizer: Optimizer) -> Rule:
+    for holder in (optimizer, *type(optimizer).__mro__):
+        if isinstance(rule := vars(holder).get("rule"), Rule):
+            return rule
+    if isinstance(rule := getattr(optimizer, "rule", None), Rule):  # A property.
+        return rule
+    raise TypeError(f"{type(optimizer).__name__}.rule must be an instance of xla_optim.Rule")
 
-    def _init_state(self, wanted: Callable[[Tensor], bool]) -> None:
-        chosen = [entry for entry in batching.entries(self.param_groups) if wanted(entry.param)]
-        batches, read = self._stepper.batches(self.param_groups, self.state, chosen)
-        store_batches(batches, read, self._store(), for_step=False)
 
-    def _export(self: Any, state_dict: dict[str, Any]) -> None:
-        state_dict["state"] = checkpoint.export_state(state_dict["state"])
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            for param, key in zip(group["params"], saved["params"], strict=True):
-                checkpoint.gather_factored(state_dict["state"].get(key, {}), param)
-        skipped = self._stepper.skipped
-        if skipped is not None:
-            checkpoint.launch_pending([skipped])
-        count = 0 if skipped is None else int(skipped.cpu())
-        if count or options.get(self.param_groups[0], "skip_nonfinite"):
-            state_dict["param_groups"][0][checkpoint.SKIPPED_STEPS] = count
+def _stepper(optimizer: Optimizer) -> Stepper:
+    stepper = optimizer._xla_optim_stepper
+    stepper.defaults = optimizer.defaults  # Wrappers replace it.
+    return stepper
 
-    def _loaded_state(
-        self, saved_groups: list[dict[str, Any]], saved: Mapping[Any, Any]
-    ) -> StateStore:
-        groups = [
-            {"param_names": own.get("param_names"), **theirs, "params": own["params"]}
-            for own, theirs in zip(self.param_groups, saved_groups, strict=True)
-        ]
-        keys = [key for group in saved_groups for key in group["params"]]
-        chosen = [entry for entry in batching.entries(groups) if saved.get(keys[entry.position])]
-        states = {entry.param: saved[keys[entry.position]] for entry in chosen}
-        # A stepper of its own, so that a refusal leaves no trace in the one in use.
-        batches, read = self._new_stepper().batches(groups, states, chosen, complete=True)
-        checkpoint.take_ownership(batches, self.state)
-        known = set(keys)
-        if misspelled := [key for key in saved if key not in known and key in map(str, known)]:
+
+def _update(
+    optimizer: Optimizer, found_inf: Tensor | None, *, compiling: bool
+) -> list[compiled.Work]:
+    grad_scale = None
+    # torch.amp.GradScaler sets both attributes for the duration of the call.
+    if hasattr(optimizer, "found_inf") and optimizer._step_supports_amp_scaling:
+        found_inf = optimizer.found_inf if found_inf is None else found_inf
+    if hasattr(optimizer, "grad_scale") and optimizer._step_supports_amp_scaling:
+        grad_scale = optimizer.grad_scale
+    return _stepper(optimizer).step(
+        optimizer.param_groups, optimizer.state, grad_scale, found_inf, compiling=compiling
+    )
+
+
+def _note_skipped(groups: list[dict[str, Any]], count: int) -> None:
+    """torch.distributed.checkpoint restores only the keys that a live group has."""
+    if groups and options.get(groups[0], "skip_nonfinite"):
+        groups[0][checkpoint.SKIPPED_STEPS] = count
+
+
+def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    state, saved_groups = state_dict["state"], state_dict["param_groups"]
+    checkpoint.make_readable(state)
+    for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+        for param, key in zip(group["params"], saved["params"], strict=True):
+            if key in state:
+                state[key] = checkpoint.gather_factored(state[key], param)
+    count, skipped = 0, optimizer._xla_optim_stepper.skipped
+    if skipped is not None and not skipped.is_meta:
+        xla_runtime.launch_if_pending([skipped])
+        count = int(skipped.cpu())
+    _note_skipped(optimizer.param_groups, count)
+    if saved_groups and (count or options.get(saved_groups[0], "skip_nonfinite")):
+        saved_groups[0][checkpoint.SKIPPED_STEPS] = count
+
+
+def _loaded_state(
+    optimizer: Optimizer, saved_groups: list[dict[str, Any]], saved: Mapping[Any, Any]
+) -> dict[Any, Any]:
+    groups = [
+        {"param_names": own.get("param_names"), **theirs, "params": own["params"]}
+        for own, theirs in zip(optimizer.param_groups, saved_groups, strict=True)
+    ]
+    # A stepper of its own, so that a refusal leaves no trace in the one in use.
+    stepper = Stepper(type(optimizer).__name__, _stepper(optimizer).rule, optimizer.defaults)
+    for index, group in enumerate(groups):
+        _stepper(optimizer).check_group(group, index)
+    keys = [key for group in saved_groups for key in group["params"]]
+    checkpoint.check_keys(saved, keys)
+    known = set(keys)
+    state = {key: value for key, value in saved.items() if key not in known}
+    chosen, drafts = [], {}
+    for entry in batching.entries(groups):
+        own = saved.get(keys[entry.position])
+        if own is None:
+            continue
+        if not isinstance(own, Mapping):
             raise ValueError(
-                f"The state dict's keys {misspelled} are text, but its groups list numbers"
+                f"The state of {entry.label} is {type(own).__name__}, not a dictionary"
             )
-        store = StateStore({key: value for key, value in saved.items() if key not in known})
-        store_batches(batches, read, store, for_step=False)
-        return store
+        # A lazy parameter has no shape to check yet. The first step places its state.
+        is_ready = bool(own) and not torch.nn.parameter.is_lazy(entry.param)
+        state[entry.param] = {} if is_ready else dict(own)
+        if is_ready:
+            chosen.append(entry)
+            drafts[entry.param] = dict(own)
+    batches, read = stepper.batches(groups, drafts, chosen, loading=True)
+    checkpoint.check_state(batches)
+    with torch.inference_mode(False):
+        for batch in batches:
+            checkpoint.adopt(batch, optimizer.state)
+    started = [b for b in batches if _keep_started(b, state)]
+    store_batches(started, read, state, for_step=False)
+    return state
+
+
+def _keep_started(batch: Any, state: dict[Any, Any]) -> bool:
+    """State that holds only a wrapper's entries is loaded as it is."""
+    idle = [m for m in batch.members if m.draft.keys().isdisjoint(batch.program.initial)]
+    state.update((member.param, member.draft) for member in idle)
+    batch.members = [member for member in batch.members if member not in idle]
+    return bool(batch.members)
 
 
 def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, Any]:
@@ -236,7 +327,7 @@ def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, An
 # `torch.compiler.disable` would import dynamo now. This waits until the first call.
 @functools.partial(_disable_dynamo, recursive=True)
 def _plan_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> list[compiled.Work]:
-    return optimizer._update(found_inf, compiling=True)
+    return _update(optimizer, found_inf, compiling=True)
 
 
 @functools.partial(_disable_dynamo, recursive=False)

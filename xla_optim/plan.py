@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from xla_optim import xla_runtime
 from xla_optim.backends import xla
@@ -12,12 +13,11 @@ from xla_optim.backends.compiled import CompiledRunner
 from xla_optim.backends.foreach import ForeachRunner
 from xla_optim.backends.gate import Gate
 from xla_optim.backends.kernel import KernelRunner
-from xla_optim.backends.runner import Grads, Runner
+from xla_optim.backends.runner import Runner
 from xla_optim.backends.tensor import TensorRunner
-from xla_optim.batch import Batch
-from xla_optim.batching import Groups
+from xla_optim.batch import Batch, Step
 
-_RUNNERS: dict[str, Callable[[Batch, Grads], Runner]] = {
+_RUNNERS: dict[str, Callable[[Batch, Step], Runner]] = {
     "aten": AtenRunner,
     "kernel": KernelRunner,
     "foreach": ForeachRunner,
@@ -30,28 +30,31 @@ class Plan:
     def __init__(
         self,
         rounds: Sequence[Sequence[Batch]],
-        groups: Groups,
-        grads: Grads,
+        params: list[Tensor],
+        step: Step,
         gate: Gate | None,
         *,
         compiling: bool,
     ) -> None:
         self.gate = gate
         self.batches = [batch for batches in rounds for batch in batches]
-        self._params = [list(group["params"]) for group in groups]
+        self._params = params
         self.runners: list[Runner] = []
         for batches in rounds:
-            self.runners += [xla.XlaRunner(some, grads) for some in _share_computations(batches)]
+            self.runners += [xla.XlaRunner(some, step) for some in _share_computations(batches)]
             self.runners += [
-                _native_runner(batch, grads, compiling)
+                _native_runner(batch, step, compiling)
                 for batch in batches
                 if batch.backend != "xla"
             ]
         self.xla_devices = list({b.device for b in self.batches if b.backend == "xla"})
         self.is_on_cuda = any(batch.device.type == "cuda" for batch in self.batches)
 
-    def fits(self, grads: Grads) -> bool:
-        return all(runner.fits(grads) for runner in self.runners)
+    def fits(self, step: Step) -> bool:
+        try:
+            return all(runner.fits(step) for runner in self.runners)
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            return False  # An entry is gone, or is no ordinary tensor. Planning will say which.
 
     def launches_itself(self, compiling: bool) -> bool:
         """Whether nobody will call `torch_xla.sync()` after this step."""
@@ -69,10 +72,10 @@ def _share_computations(batches: Sequence[Batch]) -> list[list[Batch]]:
     return [some for lists in shared.values() for some in lists]
 
 
-def _native_runner(batch: Batch, grads: Grads, compiling: bool) -> Runner:
+def _native_runner(batch: Batch, step: Step, compiling: bool) -> Runner:
     if batch.backend in _RUNNERS:
-        return _RUNNERS[batch.backend](batch, grads)
-    is_dense = grads[batch.members[0].position].layout is torch.strided
+        return _RUNNERS[batch.backend](batch, step)
+    is_dense = step.grads(batch)[0].layout is torch.strided
     if compiling and is_dense and not batch.program.options.get("differentiable"):
-        return CompiledRunner(batch, grads)
-    return TensorRunner(batch, grads)
+        return CompiledRunner(batch, step)
+    return TensorRunner(batch, step)

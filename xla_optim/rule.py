@@ -8,6 +8,9 @@ from xla_optim.graph import Operand, Value
 State: TypeAlias = Mapping[str, Value]
 NewState: TypeAlias = Mapping[str, Operand]
 
+# Stands for an option such as a dictionary, which a wrapper may keep in `defaults`.
+UNTRACEABLE = object()
+
 
 class Hyper:
     """A parameter group's options, as attributes.
@@ -17,9 +20,12 @@ class Hyper:
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.__dict__.update(options)
+        self.__dict__.update({key: x for key, x in options.items() if x is not UNTRACEABLE})
+        self._untraceable = [key for key, x in options.items() if x is UNTRACEABLE]
 
     def __getattr__(self, name: str) -> Any:
+        if name in self.__dict__.get("_untraceable", ()):
+            raise TypeError(f"Option {name!r} must be a number, a flag or a tuple of those")
         known = ", ".join(sorted(key for key in self.__dict__ if not key.startswith("_")))
         raise AttributeError(f"The optimizer has no option {name!r}. It has: {known}")
 
@@ -34,6 +40,11 @@ class Rule:
     # been non-zero, and stays true, so a schedule that passes through zero does not recompile.
     _switches: ClassVar[tuple[str, ...]] = ()
 
+    # Other libraries' options that would change the maths, each with what to use instead.
+    _foreign_options: ClassVar[Mapping[str, str]] = {}
+    # Whether state that underflows to zero gives a huge step, as a second moment does.
+    _divides_by_state: ClassVar[bool] = True
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         """A parameter's state before its first step: tensors, floats and integer counters."""
         return {}
@@ -43,6 +54,12 @@ class Rule:
     ) -> tuple[Value, NewState]:
         """The parameter and its state after one step."""
         raise NotImplementedError(f"{type(self).__name__} must define update()")
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        """Raise for a value out of range, in the constructor or in a checkpoint."""
+
+    def _check_group(self, group: Mapping[str, Any]) -> None:
+        """Raise if `update` cannot take this group, with its parameters."""
 
     def _sparse_update(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
         """How a sparse gradient is applied: to its own rows, as a dense one, or not at all."""

@@ -29,6 +29,14 @@ def constructing_wrapper() -> str | None:
 def check(owner: str, wrapper: str | None, spec: GateSpec, batches: Sequence[Batch]) -> None:
     for batch in batches:
         marked = any(getattr(m.param, mark, False) for m in batch.members for mark in _FSDP_MARKS)
+        split = any(getattr(m.param, "tensor_model_parallel", False) for m in batch.members)
+        if split and spec.norm_type is not None:
+            raise ValueError(
+                f"{owner} has parameters marked tensor_model_parallel, so it sees only a shard of "
+                "the gradients, and max_grad_norm and skip_nonfinite would decide differently on "
+                "each rank. Clip with your library's own function, and pass step() a found_inf "
+                "that is reduced over all ranks."
+            )
         if not (marked or wrapper):
             continue
         cause = f"{'FSDP' if marked else 'ZeroRedundancyOptimizer'} gives {owner} only a shard"

@@ -22,9 +22,15 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def storage_id(tensor: Tensor) -> int:
-    """Equal for tensors that share memory, also on XLA, which has no addresses."""
-    return int(tensor.untyped_storage()._cdata)
+# Equal for tensors that share memory, also on XLA, which has no addresses.
+storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+def has_data(entry: object) -> bool:
+    """Whether it is a number, or a tensor whose value can be read."""
+    if isinstance(entry, Tensor):
+        return not (entry.is_meta or isinstance(entry, torch._subclasses.FakeTensor))
+    return entry is not None
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -10,13 +10,16 @@ import importlib.util
 import operator
 import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from xla_optim.tensors import storage_id
 
 Op: TypeAlias = Any
 Computation: TypeAlias = Any
@@ -101,6 +104,7 @@ class Builder:
         self._builder = bindings()._xla_op_create_builder(name)
         self._create = bindings()._xla_op_create
         self._parameters = 0
+        self._constants: dict[object, Op] = {}
 
     def parameter(self, dtype: torch.dtype, shape: Sequence[int]) -> Op:
         self._parameters += 1
@@ -110,7 +114,15 @@ class Builder:
         return self._create(self._builder, name, operands, attributes)
 
     def constant(self, value: Any, dtype: torch.dtype) -> Op:
-        return self.op("Constant", value=torch.tensor(value, dtype=dtype, device="cpu"))
+        key = (repr(value), dtype)
+        if key not in self._constants:
+            tensor = torch.tensor(value, dtype=dtype, device="cpu")
+            if dtype is torch.float32 and narrows_float32():
+                op = self.bitcast(self.op("Constant", value=tensor.view(torch.int32)), dtype)
+            else:
+                op = self.op("Constant", value=tensor)
+            self._constants[key] = op
+        return self._constants[key]
 
     def convert(self, x: Op, dtype: torch.dtype) -> Op:
         return self.op("Convert", x, to_type=_TYPE_NAMES[dtype])
@@ -152,6 +164,12 @@ def device_type(tensor: Tensor) -> tuple[torch.dtype, tuple[int, ...]]:
 
 
 @functools.cache
+def narrows_float32() -> bool:
+    """Whether XLA_USE_BF16 or XLA_DOWNCAST_BF16 is in force. Integers stay as they are."""
+    return device_type(torch.zeros((), dtype=torch.float32, device="cpu"))[0] is not torch.float32
+
+
+@functools.cache
 def _bindings_read_stale_views() -> bool:
     return torch.__version__.startswith("2.5.")
 
@@ -185,17 +203,17 @@ class ParamList:
         # The XLA tensors known to be such bases. Weak: a live one would be a graph output.
         self._bases: list[object] = [None] * len(params)
         self._storages = [param.untyped_storage() for param in params]
-        self._addresses = [storage._cdata for storage in self._storages]
+        self.addresses = [storage._cdata for storage in self._storages]
 
     def unchanged(self) -> bool:
-        """Whether shapes and dtypes still are what they were. Reading a shape is slow on XLA."""
+        """Whether shapes, dtypes and storages are as they were. Reading a shape is slow on XLA."""
         return all(self._are_known_bases(self._bare())) or self._read_forms() == self._forms
 
     def overwrite(self, values: list[Tensor]) -> None:
         bare = self._bare()
         torch._foreach_copy_(bare, values)
         known = list(self._are_known_bases(bare))
-        holders = list(map(torch._C._storage_Use_Count, self._addresses))
+        holders = list(map(torch._C._storage_Use_Count, self.addresses))
         if not all(known) or max(holders) > _HOLDERS_WITHOUT_VIEWS:
             self._commit(
                 {
@@ -220,7 +238,7 @@ class ParamList:
                 weakref.ref(torch._from_functional_tensor(param)) if is_base else None
             )
             self._storages[index] = param.untyped_storage()
-            self._addresses[index] = self._storages[index]._cdata
+            self.addresses[index] = self._storages[index]._cdata
 
     def _bare(self) -> list[Tensor]:
         if self._all_wrapped:
@@ -231,28 +249,30 @@ class ParamList:
         return map(operator.is_, map(weakref.ref, bare), self._bases)
 
     def _read_forms(self) -> list[object]:
-        return [(param.shape, param.dtype) for param in self.params]
+        return [(p.shape, p.dtype, storage_id(p)) for p in self.params]
 
 
-def update(
-    name: str,
-    computation: Computation,
-    params: ParamList,
-    state: list[Tensor],
-    other_inputs: list[Tensor],
-) -> None:
-    """Record one IR node whose results take over the buffers of `params` and `state`.
+def record_update(
+    name: str, computation: Computation, params: ParamList, others: list[Tensor]
+) -> list[Tensor]:
+    """Record one IR node, whose results `commit_update` stores.
 
     The computation takes its inputs last to first. torch_xla numbers a node's operands backwards,
     and XLA pairs donated inputs with outputs in order, so any other order copies every tensor.
     """
-    inputs, count = _current([*params.params, *state, *other_inputs]), len(params.params)
+    inputs = _current([*params.params, *others])
     # Without the Functionalize key the results are bare XLA tensors, which cost half as much.
+    with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
+        return list(bindings()._xla_user_computation(name, inputs[::-1], computation))
+
+
+def commit_update(params: ParamList, state: list[Tensor], results: list[Tensor]) -> None:
+    """The results take over the buffers of `params` and `state`. It is safe to repeat."""
+    count = len(params.params)
     with (
         torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE),
         torch._C._AutoDispatchBelowADInplaceOrView(),
     ):
-        results = bindings()._xla_user_computation(name, inputs[::-1], computation)
         params.overwrite(results[:count])
         _replace(state, results[count:])
 
@@ -273,6 +293,21 @@ def _replace(targets: list[Tensor], results: list[Tensor]) -> None:
 
 _rebuild_if_stale: Callable[[Tensor], None] = torch._functionalize_sync
 is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
+unwrap: Callable[[Tensor], Tensor] = torch._from_functional_tensor
+# An outdated view is rebuilt from its base before any use, so what it holds meanwhile is free.
+park: Callable[[Tensor, Tensor], None] = torch._functionalize_replace
+outdate_views: Callable[[Tensor], None] = torch._functionalize_commit_update
+
+
+def replay_view(view: Tensor, base: Tensor) -> Tensor:
+    """Takes of `base` what `view` takes of its own base. XLA tensors have no strides to tell."""
+    private: Any = torch
+    if hasattr(private, "_functionalize_apply_view_metas"):  # Up to torch 2.8.
+        replayed = private._functionalize_apply_view_metas(view, base)
+    else:
+        metas = private._C._functionalization
+        replayed = metas.apply_view_meta_sequence(base, metas.get_view_meta_sequence(view))
+    return cast(Tensor, replayed)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -280,6 +315,12 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     detached = tensor.detach() if tensor.requires_grad else tensor
     uploaded: Tensor = bindings()._xla_tensors_from_aten([detached], [str(device)])[0]
     return uploaded
+
+
+def upload_bare(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """The same without functional wrappers, in one transfer."""
+    devices = [str(device)] * len(tensors)
+    return list(map(unwrap, bindings()._xla_tensors_from_aten(tensors, devices))) if tensors else []
 
 
 def download(tensors: list[Tensor]) -> list[Tensor]:
@@ -308,13 +349,44 @@ def compute(tensors: list[Tensor]) -> None:
     bindings()._xla_sync_multi(_current(tensors), devices=[], wait=False, sync_xla_data=True)
 
 
-def supply_value(view: Tensor, value: Tensor) -> None:
-    """Tell a view what it holds, from the host, so that nothing has to compute it."""
-    if is_functional(view):
-        _rebuild_if_stale(view)
-        with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
-            # Unlike `copy_`, this keeps the value on the host, where saving will want it.
-            torch._copy_from_and_resize(value.clone(), torch._from_functional_tensor(view))
+def launch_if_pending(tensors: list[Tensor]) -> None:
+    """Reading a result of the step in flight would compile a part of its graph. Run it whole."""
+    on_xla = [tensor for tensor in tensors if tensor.device.type == "xla"]
+    if on_xla and is_pending(on_xla):
+        for device in {tensor.device for tensor in on_xla}:
+            sync(device, wait=True)
+
+
+_update_targets: list[weakref.ref[set[int]]] = []
+
+
+def keep_whole(addresses: set[int]) -> None:
+    """While this set lives, a sync of only some tensors in these storages syncs everything.
+
+    torch.compile's bridge and `xm.save` sync the parameters alone, and donate their buffers. The
+    state is a result of the same node, which would later run again on the deleted buffers.
+    """
+    _widen_partial_syncs()
+    _update_targets[:] = [*(ref for ref in _update_targets if ref()), weakref.ref(addresses)]
+
+
+@functools.cache
+def _widen_partial_syncs() -> None:
+    sync_some = bindings()._xla_sync_multi
+
+    def sync_enough(tensors: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("sync_xla_data", True):
+            known = [addresses for ref in _update_targets if (addresses := ref())]
+            results = [
+                tensor
+                for tensor in tensors
+                if any(storage_id(tensor) in addresses for addresses in known)
+            ]
+            # A view is pending whenever it is out of date, so its base is asked.
+            launch_if_pending([x if x._base is None else x._base for x in results])
+        sync_some(tensors, *args, **kwargs)
+
+    bindings()._xla_sync_multi = sync_enough
 
 
 def sync(device: torch.device, *, wait: bool = False) -> None:
@@ -328,21 +400,40 @@ def count_graph_inputs(tensors: list[Tensor]) -> int:
     return len(bindings()._get_tensors_xla_device_data_node(tensors)[0])
 
 
+_eager_lock = threading.Lock()
+_lazy_blocks = 0  # Open in any thread, while the program wants eager mode, which is process-wide.
+
+
 def is_eager() -> bool:
-    return bool(bindings()._get_use_eager_mode())
+    with _eager_lock:
+        return _lazy_blocks > 0 or bool(bindings()._get_use_eager_mode())
+
+
+@contextlib.contextmanager
+def lazily() -> Iterator[None]:
+    """Eager mode would run an update once for each of its outputs, and compute each new view."""
+    global _lazy_blocks
+    if not is_eager():
+        yield
+        return
+    with _eager_lock:
+        _lazy_blocks += 1
+        bindings()._set_use_eager_mode(False)
+    try:
+        yield
+    finally:
+        with _eager_lock:
+            _lazy_blocks -= 1
+            bindings()._set_use_eager_mode(_lazy_blocks == 0)
 
 
 @contextlib.contextmanager
 def one_execution(devices: Sequence[torch.device]) -> Iterator[None]:
-    """Record lazily, then launch. Eager mode would run the update once for each of its outputs."""
-    eager = is_eager()
-    bindings()._set_use_eager_mode(False)
-    try:
+    """Record lazily, then launch."""
+    with lazily():
         yield
         for device in devices:
             sync(device)
-    finally:
-        bindings()._set_use_eager_mode(eager)
 
 
 def is_spmd() -> bool:

@@ -60,9 +60,7 @@ def compile_for(architecture):
     runs = [(case.ours, dtype) for case, dtype in runs] + every_primitive()
     for make, dtype in runs:
         optimizer = train(make(make_params([(2,)], dtype=dtype), foreach=True), 1)
-        function = triton_kernel.load(
-            optimizer._stepper.last_plan(optimizer.state).batches[0].program
-        )
+        function = triton_kernel.load(optimizer._xla_optim_stepper.plan.batches[0].program)
         table = "*fp64" if dtype is torch.float64 else "*fp32"
         build(
             function, ["*i32", "*i64", "*i64", table, "constexpr"], {"BLOCK": triton_kernel.BLOCK}

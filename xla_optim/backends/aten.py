@@ -8,12 +8,12 @@ from torch import Tensor
 
 from xla_optim.backends.foreach import Piece, chunks
 from xla_optim.backends.fused import FusedRunner
-from xla_optim.backends.runner import Grads, Numbers
-from xla_optim.backends.scalars import ScalarStage, Values, for_member
-from xla_optim.batch import Batch
+from xla_optim.backends.scalars import Values, for_member
+from xla_optim.batch import Batch, Step
 from xla_optim.graph import Level, Value
 from xla_optim.tracing import settings
 from xla_optim.tracing.program import Program
+from xla_optim.tracing.stages import GRAD_SCALE
 
 Options = Mapping[str, Any]
 Lists = list[list[Tensor]]  # The parameters, the gradients, then each state tensor.
@@ -101,38 +101,40 @@ def obstacle(program: Program, device: torch.device, dtype: torch.dtype) -> str 
 
 
 class AtenRunner(FusedRunner):
-    def __init__(self, batch: Batch, grads: Grads) -> None:
-        super().__init__(batch, grads)
+    def __init__(self, batch: Batch, step: Step) -> None:
         program, kernel = batch.program, _kernel(batch.program)
         assert kernel is not None
-        self._call = kernel.call
         gate = [node for node in (program.multiplier, program.skip) if node is not None]
-        self._scalars = ScalarStage(batch, gate)
-        self._lists = [list(column) for column in zip(*self._targets, strict=True)]
+        super().__init__(batch, step, gate)
+        self._call = kernel.call
         # The kernels want the new count of each parameter as a float32 tensor of its own.
         self._counts = torch.zeros(len(self._params), dtype=torch.float32, device=batch.device)
         self._steps = list(self._counts.unbind())
 
-    def run(self, grads: Grads, numbers: Numbers) -> None:
-        program, own = self._program, self._own(grads)
-        values = self._scalars.evaluate(numbers[self._batch.group])
-        options = settings.fill(program.structure, numbers[self._batch.group])
-        if step := program.new_scalars.get("step"):
-            self._counts.copy_(self._scalars.on_device(step, values[step]))
+    def run(self, step: Step) -> None:
+        program, grads, columns = self._program, step.grads(self._batch), self._columns(step)
+        values = self._scalars.evaluate(step)
+        options = settings.fill(program.structure, step.numbers[self._batch.group])
+        if count := program.new_scalars.get("step"):
+            self._counts.copy_(self._scalars.on_device(count, values[count]))
         common = self._common_arguments(options, values)
         if program.multiplier is None:
-            self._call([self._lists[0], own, *self._lists[1:]], self._steps, options, **common)
+            self._call([columns[0], grads, *columns[1:]], self._steps, options, **common)
         else:
-            # The kernel's own `grad_scale` would write to the gradients.
+            # The kernel's own `grad_scale` would write the clipped gradients back.
             multiplier = for_member(program.multiplier, values[program.multiplier], 0)
-            pieces = [Piece(i, [grad, *self._targets[i]], 0) for i, grad in enumerate(own)]
+            rows = zip(grads, *columns, strict=True)
+            pieces = [Piece(place, list(row), 0) for place, row in enumerate(rows)]
             for chunk in chunks(pieces, self._batch.device, split=True):
                 raw, params, *state = map(list, zip(*(p.tensors for p in chunk), strict=True))
                 scaled = list(torch._foreach_mul(raw, multiplier))
                 steps = [self._steps[piece.place] for piece in chunk]
                 self._call([params, scaled, *state], steps, options, **common)
-        self._mark_written()
-        self._scalars.commit(values)
+            if program.new_grad:
+                scale = options[GRAD_SCALE]
+                torch._foreach_div_(grads, scale.reshape(()) if torch.is_tensor(scale) else scale)
+        self._mark_written(step)
+        self._scalars.commit(step, values)
 
     def _common_arguments(self, options: Options, values: Values) -> dict[str, Any]:
         lr, skip = options["lr"], self._program.skip

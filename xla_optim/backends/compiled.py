@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xla_optim.backends import tensor
 from xla_optim.backends.listing import Listing, listing
-from xla_optim.backends.runner import Grads, Numbers
+from xla_optim.batch import Step
 from xla_optim.graph import Kind
 from xla_optim.tracing.evaluate import torch_dtype
 
@@ -25,19 +25,19 @@ class Work(NamedTuple):
 
 
 class CompiledRunner(tensor.TensorRunner):
-    def defer(self, grads: Grads, numbers: Numbers) -> Work:
+    def defer(self, step: Step) -> Work:
         program = self._program
-        values = self._scalars.evaluate(numbers[self._batch.group])
+        values = self._scalars.evaluate(step)
         work = Work(
             listing(program, (), merge=False),
             program.dtype,
             tuple(node.kind for node in program.coefficients),
-            self._targets,
-            self._own(grads),
+            list(map(list, zip(*self._columns(step), strict=True))),
+            step.grads(self._batch),
             [m.first_index if program.uses_index else None for m in self._batch.members],
             self._scalars.table(values),
         )
-        self._scalars.commit(values)
+        self._scalars.commit(step, values)
         return work
 
 

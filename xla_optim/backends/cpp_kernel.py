@@ -29,7 +29,7 @@ _FORMATS = {
     torch.bfloat16: "BFloat16",
     torch.float16: "Float16",
 }
-_TYPES = {Kind.BOOL: "int32_t", Kind.INT: "int32_t", Kind.FLOAT: "Real"}
+_TYPES = {Kind.BOOL: "int32_t", Kind.INT: "int32_t", Kind.BITS: "int32_t", Kind.FLOAT: "Real"}
 _SPELLING = source.INFIX | {
     "not": "!{0}",
     "float": "Real({0})",
@@ -51,15 +51,22 @@ using Real = {real};
 #define MATH(name) __builtin_##name{suffix}
 
 extern "C" void update(int64_t tensors, const int64_t* sizes, const int64_t* first_indices,
-                       void* const* targets, void* const* grads, const Real* table, int threads) {{
+                       const int32_t* const* orders, void* const* targets, void* const* grads,
+                       const Real* table, int threads) {{
   for_each_span(tensors, sizes, threads, [=](int64_t t, int64_t begin, int64_t end) {{
-    const int64_t first_index = first_indices[t];
+    const int32_t first_index = first_indices[t];
     {setup}
+    const auto loop = [=](auto place) {{
 #pragma omp simd
-    for (int64_t i = begin; i < end; ++i) {{
-      const int32_t index = int32_t(first_index) + int32_t(i);
-      {body}
+      for (int64_t i = begin; i < end; ++i) {{
+        const int32_t index = first_index + place(i);
+        {body}
+      }}
+    }};
+    if constexpr ({uses_index}) {{
+      if (const int32_t* order = orders[t]) return loop([=](int64_t i) {{ return order[i]; }});
     }}
+    loop([](int64_t i) {{ return int32_t(i); }});
   }});
 }}
 """
@@ -72,10 +79,13 @@ class Launcher:
         device: torch.device,
         sizes: list[int],
         first_indices: list[int],
+        orders: list[int],
         targets: list[int],
     ) -> None:
         self._update = load(program)
-        self._fixed = [array.array("q", numbers) for numbers in (sizes, first_indices, targets)]
+        self._fixed = [
+            array.array("q", numbers) for numbers in (sizes, first_indices, orders, targets)
+        ]
 
     def __call__(self, grads: list[int], table: Tensor) -> None:
         arrays = [*self._fixed, array.array("q", grads)]
@@ -87,7 +97,7 @@ class Launcher:
 def load(program: Program) -> Any:
     text = (build_cache.native_sources() / "update_kernel.h").read_text() + generate(program)
     update = build_cache.load_library("update", text, _FLAGS, key=[_cpu_features()]).update
-    update.argtypes = [ctypes.c_int64, *[ctypes.c_void_p] * 5, ctypes.c_int]
+    update.argtypes = [ctypes.c_int64, *[ctypes.c_void_p] * 6, ctypes.c_int]
     update.restype = None
     return update
 
@@ -95,7 +105,7 @@ def load(program: Program) -> Any:
 def generate(program: Program) -> str:
     name = source.names(program)
     formats = [_FORMATS[dtype] for dtype in source.stored_dtypes(program)]
-    setup = [f"const auto* grad_memory = static_cast<{formats[0]}::Stored*>(grads[t]);"]
+    setup = [f"auto* grad_memory = static_cast<{formats[0]}::Stored*>(grads[t]);"]
     body = [f"const Real grad = {formats[0]}::load(grad_memory[i]);"]
     for i, form in enumerate(formats):
         pointer = f"targets[t * {len(formats)} + {i}]"
@@ -106,12 +116,15 @@ def generate(program: Program) -> str:
         setup.append(f"const {_TYPES[node.kind]} {name[node]} = {entry};")
     for node, variable, expression in source.assignments(program, _SPELLING, _literal):
         body.append(f"const {_TYPES[node.kind]} {variable} = {expression};")
-    for i, (form, node) in enumerate(zip(formats, program.outputs, strict=True)):
+    for i, (form, node) in enumerate(zip(formats, program.outputs, strict=False)):
         body.append(f"memory{i}[i] = {form}::store({name[node]});")
+    if program.new_grad:
+        body.append(f"grad_memory[i] = {formats[0]}::store({name[program.new_grad]});")
     wide = program.dtype is torch.float64
     return _TEMPLATE.format(
         real="double" if wide else "float",
         suffix="" if wide else "##f",
+        uses_index=str(program.uses_index).lower(),
         setup="\n    ".join(setup),
         body="\n      ".join(body),
     )

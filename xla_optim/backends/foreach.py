@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.listing import Instruction, Listing, decisions, listing
-from xla_optim.backends.runner import Grads, NativeRunner, Numbers
-from xla_optim.backends.scalars import ScalarStage, Values, for_member
-from xla_optim.batch import Batch
+from xla_optim.backends.runner import NativeRunner
+from xla_optim.backends.scalars import Values, for_member
+from xla_optim.batch import Step
 from xla_optim.graph import Kind, Node
 from xla_optim.tensors import as_real, element_index
 from xla_optim.tracing import evaluate
@@ -55,20 +55,16 @@ def chunks(pieces: Iterable[Piece], device: torch.device, *, split: bool) -> Ite
 
 
 class ForeachRunner(NativeRunner):
-    def __init__(self, batch: Batch, grads: Grads) -> None:
-        super().__init__(batch, grads)
-        self._scalars = ScalarStage(batch, batch.program.coefficients)
-
-    def run(self, grads: Grads, numbers: Numbers) -> None:
-        program, own = self._program, self._own(grads)
-        values = self._scalars.evaluate(numbers[self._batch.group])
+    def run(self, step: Step) -> None:
+        program, values = self._program, self._scalars.evaluate(step)
+        rows = list(zip(step.grads(self._batch), *self._columns(step), strict=True))
         for places in self._alike(values):
-            pieces = [Piece(i, [own[i], *self._targets[i]], 0) for i in places]
+            pieces = [Piece(i, list(rows[i]), 0) for i in places]
             if self._batch.dtype.is_complex:
                 pieces = [Piece(p.place, list(map(as_real, p.tensors)), 0) for p in pieces]
             for chunk in chunks(pieces, self._batch.device, split=program.elementwise):
                 self._update(chunk, values)
-        self._scalars.commit(values)
+        self._scalars.commit(step, values)
 
     def _alike(self, values: Values) -> Iterable[Iterable[int]]:
         """The members, grouped so that each host coefficient is one Python number."""
@@ -99,6 +95,7 @@ class ForeachRunner(NativeRunner):
         ]
         code = listing(program, decisions(coefficients), merge=True)
         results = _Machine(inputs, [index, *coefficients], program.dtype).run(code)
+        targets += [grads] if program.new_grad else []
         # One target may now hold another's result, and is about to be overwritten.
         results = [
             [t.clone() for t in result]

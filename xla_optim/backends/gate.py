@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,9 @@ from torch import Tensor
 
 from xla_optim import ops, xla_runtime
 from xla_optim.backends import xla_computation
-from xla_optim.backends.runner import Grads
 from xla_optim.backends.xla_lowering import Lowered, Lowering
 from xla_optim.graph import Kind, Level, Node, Value, as_node, leaf, schedule
-from xla_optim.tensors import as_real, is_plain
+from xla_optim.tensors import as_real, is_plain, is_xla
 from xla_optim.tracing import evaluate
 from xla_optim.tracing.rounding import is_finite
 from xla_optim.tracing.settings import Number, Slot
@@ -40,12 +40,13 @@ class GateSpec(NamedTuple):
 
 
 class Gate:
-    def __init__(self, spec: GateSpec, grads: Grads) -> None:
+    def __init__(self, spec: GateSpec, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
         self._spec, self.skips = spec, spec.skips
-        self._positions = [i for i, grad in enumerate(grads) if grad is not None]
+        once = {id(param): position for position, param in enumerate(params)}
+        self._positions = [i for i in once.values() if grads[i] is not None]
         devices = [grads[i].device for i in self._positions]
         self.device: torch.device = min(devices, key=lambda d: (d.type != "xla", d.type == "cpu"))
-        wide = any(grads[i].dtype in (torch.float64, torch.complex128) for i in self._positions)
+        wide = any(_dtype_on_device(grads[i]).to_real() is torch.float64 for i in self._positions)
         self._dtype = torch.float64 if wide else torch.float32
         self._elsewhere: list[int] = []
         if spec.norm_type is None:
@@ -59,7 +60,7 @@ class Gate:
         slot = Slot.HOST if self.device.type == "cpu" else Slot.DEVICE
         self.structure = tuple((name, slot) for name, used in shared.items() if used)
 
-    def run(self, grads: Grads, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    def run(self, grads: Sequence[Any], given: dict[str, Tensor]) -> dict[str, Tensor]:
         """`given`, with whichever of the gradient norm, the verdict and the new count apply."""
         given = {name: self._here(tensor) for name, tensor in given.items()}
         inputs, outputs = _decision(self._spec)
@@ -93,24 +94,14 @@ class Gate:
         return tensor if tensor.device == self.device else tensor.to(self.device)
 
     def _norm(self, grads: list[Tensor], device: torch.device | str) -> Tensor:
-        order, dtype = self._spec.norm_type or 2, self._dtype
-        norms = [torch.zeros(1, dtype=dtype, device=device)]
-        alike: dict[object, list[Tensor]] = defaultdict(list)
-        for grad in grads:
-            if grad.layout is not torch.strided:
-                grad = grad.coalesce().values() if grad.is_sparse else grad.to_dense()
-            if grad.numel():
-                grad = grad.abs() if grad.is_complex() and order == math.inf else as_real(grad)
-                alike[grad.device, grad.dtype, getattr(grad, "device_mesh", None)].append(grad)
-        for tensors in alike.values():
-            if is_plain(tensors[0]):
-                found = torch.stack(torch._foreach_norm(tensors, order, dtype=dtype))
-            else:
-                # Each rank of a distributed tensor holds only its own part of the norm.
-                parts = [torch.linalg.vector_norm(t, order, dtype=dtype) for t in tensors]
-                found = torch.stack([getattr(x, "full_tensor", x.clone)() for x in parts])
-            norms.append(found.to(device))
-        total: Tensor = torch.linalg.vector_norm(torch.cat(norms), order)
+        order = self._spec.norm_type or 2
+        if order == 2 and self._dtype is torch.float32 and torch.device(device).type == "cuda":
+            return _saturated(_norm_of_all(grads, order, torch.float64, device))
+        total = _norm_of_all(grads, order, self._dtype, device)
+        if order == 2 and total.dtype is torch.float32 and total.is_cpu and total.isinf():
+            return _saturated(
+                _norm_of_all(grads, order, torch.float64, device)
+            )  # Squares overflow.
         return total
 
     def _run_on_xla(self, grads: list[Tensor], given: dict[str, Tensor]) -> list[Tensor]:
@@ -121,6 +112,39 @@ class Gate:
             with xla_computation.lock:
                 self._computation = key, _build(self._spec, tuple(given), types, self._dtype)
         return xla_runtime.call("xla::gradient_check", self._computation[1], tensors)
+
+
+def _dtype_on_device(tensor: Tensor) -> torch.dtype:
+    is_wide_on_xla = is_xla(tensor) and tensor.dtype is torch.float64
+    return xla_runtime.device_type(tensor)[0] if is_wide_on_xla else tensor.dtype
+
+
+def _saturated(norm: Tensor) -> Tensor:
+    """As float32, and finite if it was."""
+    return torch.where(norm.isinf(), norm, norm.clamp(max=torch.finfo(torch.float32).max)).float()
+
+
+def _norm_of_all(
+    grads: list[Tensor], order: float, dtype: torch.dtype, device: torch.device | str
+) -> Tensor:
+    norms = [torch.zeros(1, dtype=dtype, device=device)]
+    alike: dict[object, list[Tensor]] = defaultdict(list)
+    for grad in grads:
+        if grad.layout is not torch.strided:
+            grad = grad.coalesce().values() if grad.is_sparse else grad.to_dense()
+        if grad.numel():
+            grad = grad.abs() if grad.is_complex() and order == math.inf else as_real(grad)
+            alike[grad.device, grad.dtype, getattr(grad, "device_mesh", None)].append(grad)
+    for tensors in alike.values():
+        if is_plain(tensors[0]):
+            found = torch.stack(torch._foreach_norm(tensors, order, dtype=dtype))
+        else:
+            # Each rank of a distributed tensor holds only its own part of the norm.
+            parts = [torch.linalg.vector_norm(t, order, dtype=dtype) for t in tensors]
+            found = torch.stack([getattr(x, "full_tensor", x.clone)() for x in parts])
+        norms.append(found.to(device))
+    total: Tensor = torch.linalg.vector_norm(torch.cat(norms), order)
+    return total
 
 
 @functools.cache
@@ -151,7 +175,7 @@ def _build(
     dtype: torch.dtype,
 ) -> xla_runtime.Computation:
     builder = xla_runtime.Builder("xla_optim_gradient_check")
-    op, lowering = builder.op, Lowering(builder, dtype)
+    op, lowering = builder.op, Lowering(builder, dtype, counter=torch.int32)
     parameters = [builder.parameter(*stored) for stored in types]
     given = {name: op("Reshape", x, sizes=[]) for name, x in zip(names, parameters, strict=False)}
 
@@ -171,14 +195,23 @@ def _lower_norm(
     norm_type: float | None,
     dtype: torch.dtype,
 ) -> xla_runtime.Op:
-    op, squares = builder.op, norm_type == 2
-    # XLA's Max may drop a NaN. As integers, magnitudes keep their order and NaN is the largest.
-    bits = torch.int64 if dtype is torch.float64 else torch.int32
-    combine = ("Add", dtype) if squares else ("Max", bits)
-    parts = []
-    for grad, (_, shape) in grads:
-        size = builder.convert(op("Abs", grad), dtype)
-        terms = op("Mul", size, size) if squares else builder.bitcast(size, bits)
-        parts.append(op("Reshape", builder.reduce(terms, *combine, range(len(shape))), sizes=[1]))
-    total = builder.reduce(op("ConcatInDim", *parts, dimension=0), *combine, [0])
-    return op("Sqrt", total) if squares else builder.bitcast(total, dtype)
+    op = builder.op
+    sizes = [(builder.convert(op("Abs", grad), dtype), len(shape)) for grad, (_, shape) in grads]
+
+    def total(term: Any, *combine: Any) -> xla_runtime.Op:
+        parts = [builder.reduce(term(size), *combine, range(rank)) for size, rank in sizes]  # type: ignore[call-arg]
+        column = op("ConcatInDim", *(op("Reshape", x, sizes=[1]) for x in parts), dimension=0)
+        return builder.reduce(column, *combine, [0])  # type: ignore[call-arg]
+
+    if norm_type != 2:
+        # XLA's Max may drop a NaN. As integers, magnitudes keep their order and NaN is the largest.
+        bits = torch.int64 if dtype is torch.float64 else torch.int32
+        return builder.bitcast(total(lambda x: builder.bitcast(x, bits), "Max", bits), dtype)
+    # Where the squares overflow, those of scaled elements do not.
+    down, up, largest, inf = (
+        builder.constant(x, dtype) for x in (2.0**-80, 2.0**80, torch.finfo(dtype).max, math.inf)
+    )
+    plain = op("Sqrt", total(lambda x: op("Square", x), "Add", dtype))
+    scaled = op("Sqrt", total(lambda x: op("Square", op("Mul", x, down)), "Add", dtype))
+    large = op("Select", op("Lt", scaled, inf), op("Min", op("Mul", scaled, up), largest), scaled)
+    return op("Select", op("Lt", plain, inf), plain, large)

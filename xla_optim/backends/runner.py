@@ -1,16 +1,19 @@
 """What every back end offers the step."""
 
 import abc
+import itertools
+import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
-from xla_optim.batch import Batch
-from xla_optim.tracing.settings import Number
+from xla_optim.backends.scalars import ScalarStage
+from xla_optim.batch import Batch, Step
+from xla_optim.graph import Node
+from xla_optim.tensors import is_plain, storage_id
 
-Grads: TypeAlias = Sequence[Any]  # By `Member.position`; None where there is no gradient.
-Numbers: TypeAlias = Sequence[Sequence[Number]]  # By `Batch.group`.
+_form = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
 class Runner(abc.ABC):
@@ -19,32 +22,40 @@ class Runner(abc.ABC):
     differentiable = False
 
     @abc.abstractmethod
-    def fits(self, grads: Grads) -> bool:
+    def fits(self, step: Step) -> bool:
         """False if a tensor has changed under it, as `model.half()` or `p.data = x` does."""
 
     @abc.abstractmethod
-    def run(self, grads: Grads, numbers: Numbers) -> None: ...
+    def run(self, step: Step) -> None: ...
 
 
 class NativeRunner(Runner):
     """Runs one batch with torch's own tensors."""
 
-    def __init__(self, batch: Batch, grads: Grads) -> None:
+    def __init__(self, batch: Batch, step: Step, wanted: Sequence[Node] | None = None) -> None:
         self._batch, self._program = batch, batch.program
+        coefficients = batch.program.coefficients if wanted is None else wanted
+        self._scalars = ScalarStage(batch, step, coefficients)
         self.differentiable = bool(batch.program.options.get("differentiable"))
         self._params = [member.param for member in batch.members]
-        self._positions = [member.position for member in batch.members]
-        self._targets = [batch.tensors(member) for member in batch.members]
-        self._expected = self._describe(self._own(grads))
+        # Whatever moves may now share memory, which only planning finds.
+        plain = all(is_plain(x) and x.layout is torch.strided for x in self._written(step))
+        self._address = (
+            (storage_id if batch.device.type == "xla" else Tensor.data_ptr) if plain else id
+        )
+        self._expected = self._describe(step)
 
-    def fits(self, grads: Grads) -> bool:
-        return self._describe(self._own(grads)) == self._expected
+    def fits(self, step: Step) -> bool:
+        return self._scalars.fits(step) and self._describe(step) == self._expected
 
-    def _own(self, grads: Grads) -> list[Tensor]:
-        return [grads[position] for position in self._positions]
+    def _columns(self, step: Step) -> list[list[Tensor]]:
+        """The parameters, then each of their state tensors."""
+        return [self._params, *(step.entries(self._batch, key) for key in self._program.tensors)]
 
-    def _describe(self, grads: list[Tensor]) -> list[object]:
-        return [
-            (param.shape, param.dtype, param.device, grad.layout)
-            for param, grad in zip(self._params, grads, strict=True)
-        ]
+    def _written(self, step: Step) -> list[Tensor]:
+        return list(itertools.chain.from_iterable(self._columns(step)))
+
+    def _describe(self, step: Step) -> list[object]:
+        written = self._written(step)
+        forms = list(map(_form, [*written, *step.grads(self._batch)]))
+        return [forms, list(map(self._address, written))]

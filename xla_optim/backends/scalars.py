@@ -3,7 +3,9 @@
 Each value is one number while the parameters agree on it, and otherwise a vector.
 """
 
-from collections import defaultdict
+import collections
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,84 +13,61 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xla_optim.batch import Batch
+from xla_optim.batch import Batch, Step
 from xla_optim.graph import Kind, Level, Node, schedule
-from xla_optim.state.packs import Pack, Row
-from xla_optim.state.placement import FLOAT32_COUNTS_TO
+from xla_optim.state.counts import FLOAT32_COUNTS_TO
 from xla_optim.tracing import evaluate
-from xla_optim.tracing.settings import Number
 
 Values = dict[Node, Any]
 
+_NUMPY_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
-class Column:
-    """One scalar state entry of every member, wherever its rows are."""
 
-    def __init__(self, batch: Batch, key: str) -> None:
-        self._rows: list[Row] = [member.state[key] for member in batch.members]
-        self._is_counter = batch.program.scalars[key].kind is Kind.INT
-        places: dict[Pack, list[int]] = defaultdict(list)
-        for place, row in enumerate(self._rows):
-            places[row.pack].append(place)
-        self._segments = [
-            (pack, np.array([self._rows[place].index for place in found]), np.array(found))
-            for pack, found in places.items()
-        ]
-        pack, indices, _ = self._segments[0]
-        in_order = len(places) == 1 and indices.tolist() == list(range(pack.size))
-        self._whole = pack if in_order else None
+class HostColumn:
+    """One scalar of every member, each in a CPU tensor of its own."""
 
-    @property
-    def uniform(self) -> bool:
-        return self._whole is not None and self._whole.uniform
+    def __init__(self, entries: list[Tensor], *, is_counter: bool) -> None:
+        self._is_counter = is_counter
+        # Through NumPy, reading or writing one costs a tenth of a call into torch.
+        self._cells: list[Any] = []
+        if all(type(x) is Tensor and x.dtype in _NUMPY_DTYPES for x in entries):
+            self._cells = [entry.detach().numpy().reshape(()) for entry in entries]
+        self._address = Tensor.data_ptr if self._cells else id
+        self._addresses = list(map(self._address, entries))
+        self._held = [] if self._cells else entries  # So that their ids stay valid.
 
-    def set_uniform(self, uniform: bool) -> None:
-        for pack, _, _ in self._segments:
-            pack.set_uniform(uniform)
+    def fits(self, entries: list[Tensor]) -> bool:
+        return list(map(self._address, entries)) == self._addresses
 
-    def collect(self) -> None:
-        for pack, _, _ in self._segments:
-            pack.collect()
-
-    def read_host(self) -> Any:
-        if self._whole is not None:
-            numbers = self._whole.tensor.tolist()
-        else:
-            column = np.empty(len(self._rows))
-            for pack, indices, places in self._segments:
-                column[places] = pack.tensor.numpy()[indices]
-            numbers = column.tolist()
+    def read(self) -> Any:
+        numbers = list(map(float, self._cells or self._held))
         agree = numbers.count(numbers[0]) == len(numbers)
         return np.float64(numbers[0]) if agree else np.array(numbers, dtype=np.float64)
 
-    def write_host(self, value: Any) -> None:
+    def write(self, entries: list[Tensor], value: Any) -> None:
         is_vector = isinstance(value, np.ndarray)
-        outgrown = self._is_counter and (value.max() if is_vector else value) >= FLOAT32_COUNTS_TO
-        for pack, indices, places in self._segments:
-            if outgrown:
-                pack.widen()
-            pack.tensor.numpy()[indices] = value[places] if is_vector else value
-
-    def read_device(self) -> Tensor:
-        if self._whole is not None:
-            return self._whole.tensor.clone()
-        return torch.stack([row.pack.tensor[row.index] for row in self._rows])
-
-    def write_device(self, value: Tensor) -> None:
-        if self._whole is not None:
-            self._whole.tensor.copy_(value)
-        else:
-            for row, number in zip(self._rows, value.expand(len(self._rows)), strict=True):
-                row.pack.tensor[row.index].copy_(number)
+        numbers = value.tolist() if is_vector else itertools.repeat(float(value))
+        is_full = self._is_counter and (value.max() if is_vector else value) >= FLOAT32_COUNTS_TO
+        if self._cells and not is_full:
+            collections.deque(map(np.ndarray.fill, self._cells, numbers), maxlen=0)
+            return
+        for entry, number in zip(entries, numbers, strict=False):
+            if is_full and entry.dtype in (torch.float32, torch.int32):
+                entry.data = entry.double()
+            entry.fill_(number)
 
 
 class HostStage:
     """Computes in float64 whatever part of `wanted` and the new scalar state the host can."""
 
-    def __init__(self, batch: Batch, wanted: Sequence[Node]) -> None:
+    def __init__(self, batch: Batch, step: Step, wanted: Sequence[Node]) -> None:
         program = self._program = batch.program
-        self.columns = {key: Column(batch, key) for key in program.scalars}
-        self._own = {} if program.scalars_on_device else self.columns
+        self._batch = batch
+        self._columns = {
+            key: HostColumn(step.entries(batch, key), is_counter=node.kind is Kind.INT)
+            for key, node in program.scalars.items()
+            if not program.scalars_on_device
+        }
         self.order = schedule([*wanted, *program.new_scalars.values()])
         on_host = [node for node in self.order if node.level is Level.HOST]
         self._numbers = [node for node in on_host if node.op == "number"]
@@ -96,48 +75,52 @@ class HostStage:
         evaluate.on_host([node for node in on_host if node.op == "const"], self._constants)
         self._computed = [node for node in on_host if node.args]
 
-    def evaluate(self, numbers: Sequence[Number]) -> Values:
-        for column in self.columns.values():
-            column.collect()
-        values = self._constants.copy()
+    def fits(self, step: Step) -> bool:
+        return all(x.fits(step.entries(self._batch, key)) for key, x in self._columns.items())
+
+    def evaluate(self, step: Step) -> Values:
+        values, numbers = self._constants.copy(), step.numbers[self._batch.group]
         for node in self._numbers:
             values[node] = np.float64(numbers[node.attr])
-        for key, column in self._own.items():
-            values[self._program.scalars[key]] = column.read_host()
+        for key, column in self._columns.items():
+            values[self._program.scalars[key]] = column.read()
         evaluate.on_host(self._computed, values)
         return values
 
     def is_uniform(self, values: Values) -> bool:
-        """Whether all members have the same scalar state, and so the same coefficients."""
-        if self._program.scalars_on_device:
-            return all(column.uniform for column in self.columns.values())
-        return not any(isinstance(values[n], np.ndarray) for n in self._program.scalars.values())
+        """Whether all members have the same scalar state on the host."""
+        scalars = self._program.scalars
+        return not any(isinstance(values[scalars[key]], np.ndarray) for key in self._columns)
 
-    def commit(self, values: Values) -> None:
-        for key, column in self._own.items():
-            column.write_host(values[self._program.new_scalars[key]])
+    def commit(self, step: Step, values: Values) -> None:
+        for key, column in self._columns.items():
+            column.write(step.entries(self._batch, key), values[self._program.new_scalars[key]])
 
 
 class ScalarStage:
     """The host stage, then the rest of the scalar part with torch's ops."""
 
-    def __init__(self, batch: Batch, wanted: Sequence[Node]) -> None:
+    def __init__(self, batch: Batch, step: Step, wanted: Sequence[Node]) -> None:
         self._batch, self._program = batch, batch.program
-        self._host = HostStage(batch, wanted)
+        self._host = HostStage(batch, step, wanted)
         on_device = [node for node in self._host.order if node.level is Level.DEVICE]
         self._numbers = [node for node in on_device if node.op == "number"]
         self._computed = [node for node in on_device if node.args]
         read = (arg for node in self._computed for arg in node.args)
         self._from_host = [arg for arg in dict.fromkeys(read) if arg.level is Level.HOST]
-        self._columns = self._host.columns if self._program.scalars_on_device else {}
-        self._uniform = False
+        self._columns = self._program.scalars if self._program.scalars_on_device else {}
+        self._held = [step.entries(batch, key) for key in self._columns]
 
-    def evaluate(self, numbers: Sequence[Any]) -> Values:
-        values = self._host.evaluate(numbers)
+    def fits(self, step: Step) -> bool:
+        entries = (step.entries(self._batch, key) for key in self._columns)
+        pairs = zip(entries, self._held, strict=True)
+        return self._host.fits(step) and all(all(map(operator.is_, *pair)) for pair in pairs)
+
+    def evaluate(self, step: Step) -> Values:
+        values, numbers = self._host.evaluate(step), step.numbers[self._batch.group]
         if not (self._numbers or self._columns):
             return values
         device, dtype = self._batch.device, self._program.dtype
-        self._uniform = self._host.is_uniform(values) and not torch.is_grad_enabled()
         local = {
             node: self.on_device(node, values[node])
             if isinstance(values[node], np.ndarray)
@@ -145,20 +128,23 @@ class ScalarStage:
             for node in self._from_host
         }
         for node in self._numbers:
-            local[node] = numbers[node.attr].reshape(()).to(device, dtype)
-        for key, column in self._columns.items():
-            node, stored = self._program.scalars[key], column.read_device()
-            stored = stored[0] if self._uniform else stored
+            local[node] = torch.as_tensor(numbers[node.attr]).reshape(()).to(device, dtype)
+        for key, node in self._columns.items():
+            stored = torch.stack(_without_axes(step.entries(self._batch, key)))
             local[node] = stored.to(evaluate.torch_dtype(node.kind, dtype))
         evaluate.run_on_torch(self._computed, local, self._batch.members[0].param, dtype)
         return local | values
 
-    def commit(self, values: Values) -> None:
-        self._host.commit(values)
-        for key, column in self._columns.items():
-            node = self._program.new_scalars[key]
-            column.write_device(self.on_device(node, values[node]))
-            column.set_uniform(self._uniform)
+    def commit(self, step: Step, values: Values) -> None:
+        self._host.commit(step, values)
+        for key in self._columns:
+            node, entries = self._program.new_scalars[key], step.entries(self._batch, key)
+            new = self.on_device(node, values[node]).expand(len(entries))
+            if torch.is_grad_enabled():
+                for entry, number in zip(entries, new, strict=True):
+                    entry.copy_(number)
+            else:
+                torch._foreach_copy_(_without_axes(entries), new.to(entries[0].dtype).unbind())
 
     def on_device(self, node: Node, value: Any) -> Tensor:
         if isinstance(value, Tensor):
@@ -179,6 +165,10 @@ class ScalarStage:
         for column, node in enumerate(nodes):
             table[:, column] = values[node]
         return torch.from_numpy(table).to(dtype).to(device, non_blocking=True)
+
+
+def _without_axes(entries: list[Tensor]) -> list[Tensor]:
+    return [entry.view(()) if entry.ndim else entry for entry in entries]
 
 
 def for_member(node: Node, value: Any, place: int) -> Any:

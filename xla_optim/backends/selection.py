@@ -1,13 +1,15 @@
 """Chooses the back end for a parameter, and says why."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from xla_optim import config
 from xla_optim.backends import aten, kernel
-from xla_optim.backends.fused import is_dense_pair
+from xla_optim.backends.fused import walk_together
+from xla_optim.batch import Batch
 from xla_optim.tensors import is_plain, is_xla
 from xla_optim.tracing.program import Program
 
@@ -20,17 +22,36 @@ class Traits(NamedTuple):
     plain: bool
     sparse: bool
     dense: bool
+    state_follows: bool  # Whether the state lies in memory as the parameter does.
 
     @classmethod
-    def of(cls, param: Tensor, grad: Tensor | None) -> "Traits":
-        plain = is_plain(param) and (grad is None or is_plain(grad))
+    def of(cls, param: Tensor, grad: Tensor | None, entries: Sequence[Any]) -> "Traits":
+        state = [entry for entry in entries if entry is not None]
+        plain = all(is_plain(x) for x in (param, grad, *state) if x is not None)
         sparse = grad is not None and grad.layout is not torch.strided
-        dense = not (sparse or is_xla(param)) and (not plain or is_dense_pair(param, grad))
-        return cls(param.device, param.dtype, plain, sparse, dense)
+        dense = not (sparse or is_xla(param)) and (not plain or walk_together(param, grad, ()))
+        follows = not (plain and dense) or walk_together(param, None, state)
+        return cls(param.device, param.dtype, plain, sparse, dense, follows)
 
 
-def choose(program: Program, traits: Traits, *, compiling: bool) -> tuple[str, str]:
+def choose(batch: Batch, traits: Traits, *, compiling: bool) -> tuple[str, str]:
     """A back end's name, and the reason."""
+    backend, reason = _preferred(batch.program, traits, compiling)
+    if backend not in ("aten", "kernel"):
+        return backend, reason
+    # What only costs speed never stops a run, whatever the flags say.
+    storage = batch.program.precision.storage
+    if not traits.state_follows:
+        return "foreach", "the state is laid out unlike its parameter"
+    if any(dtype.to_real() is not storage(key) for key, dtype in batch.state_dtypes.items()):
+        return "foreach", "the state has another dtype than the options ask for"
+    if backend == "kernel" and (problem := kernel.build_problem(batch.program, traits.device)):
+        can_use_aten = not _obstacle("aten", batch.program, traits)
+        return "aten" if can_use_aten else "foreach", problem
+    return backend, reason
+
+
+def _preferred(program: Program, traits: Traits, compiling: bool) -> tuple[str, str]:
     options, device = program.options, traits.device.type
     if options.get("differentiable"):
         return "tensor", "differentiable=True"
@@ -76,6 +97,8 @@ def _fused(program: Program, traits: Traits) -> tuple[str, str]:
     if not traits.plain and program.elementwise and not traits.sparse:
         # torch accepts this, and transformers passes it by default.
         return "tensor", "fused=True cannot apply to a tensor subclass"
+    if traits.device.type == "meta":
+        return "tensor", "fused=True cannot apply to tensors without data"
     causes = ", and ".join(dict.fromkeys(problems))
     raise RuntimeError(f"fused=True, but there is no fused path: {causes}. Leave `fused` unset.")
 

@@ -7,40 +7,38 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.listing import Listing, decisions, listing
-from xla_optim.backends.runner import Grads, NativeRunner, Numbers
-from xla_optim.backends.scalars import ScalarStage, for_member
-from xla_optim.batch import Batch
+from xla_optim.backends.runner import NativeRunner
+from xla_optim.backends.scalars import for_member
+from xla_optim.batch import Step
 from xla_optim.tensors import as_real, element_index
 from xla_optim.tracing import evaluate, settings
 
 
 class TensorRunner(NativeRunner):
-    def __init__(self, batch: Batch, grads: Grads) -> None:
-        super().__init__(batch, grads)
-        self._scalars = ScalarStage(batch, batch.program.coefficients)
-
-    def run(self, grads: Grads, numbers: Numbers) -> None:
-        program = self._program
-        values = self._scalars.evaluate(numbers[self._batch.group])
+    def run(self, step: Step) -> None:
+        program, values = self._program, self._scalars.evaluate(step)
+        columns, grads = self._columns(step), step.grads(self._batch)
         for place, member in enumerate(self._batch.members):
-            targets, grad = self._targets[place], grads[member.position]
+            targets, grad = [column[place] for column in columns], grads[place]
             coefficients = [for_member(n, values[n], place) for n in program.coefficients]
             code = listing(program, decisions(coefficients), merge=False)
             first_index = member.first_index if program.uses_index else None
-            if grad.is_sparse and self._zeros_change_nothing(numbers):
-                grad = grad.coalesce()
-                rows = tuple(grad.indices())
+            if grad.is_sparse and self._zeros_change_nothing(step):
+                merged = grad.coalesce()
+                rows = tuple(merged.indices())
                 touched = [target[rows] for target in targets]
-                update(code, program.dtype, touched, grad.values(), first_index, coefficients)
+                update(code, program.dtype, touched, merged.values(), first_index, coefficients)
                 for target, new in zip(targets, touched, strict=True):
                     target[rows] = new
             else:
-                grad = grad if grad.layout is torch.strided else grad.to_dense()
-                update(code, program.dtype, targets, grad, first_index, coefficients)
-        self._scalars.commit(values)
+                merged = grad if grad.layout is torch.strided else grad.to_dense()
+                update(code, program.dtype, targets, merged, first_index, coefficients)
+            if program.new_grad and merged is not grad:
+                grad.copy_(merged if merged.is_sparse else merged.sparse_mask(grad.coalesce()))
+        self._scalars.commit(step, values)
 
-    def _zeros_change_nothing(self, numbers: Numbers) -> bool:
-        options = settings.fill(self._program.structure, numbers[self._batch.group])
+    def _zeros_change_nothing(self, step: Step) -> bool:
+        options = settings.fill(self._program.structure, step.numbers[self._batch.group])
         return self._program.rule._sparse_update(options) == "rows"
 
 
@@ -68,7 +66,7 @@ def update(
         registers[i].clone() if shares_memory(code, i, len(registers)) else registers[i]
         for i in code.outputs
     ]
-    for target, result in zip(targets, results, strict=True):
+    for target, result in zip([*targets, grad], results, strict=False):
         as_real(target).copy_(result)
 
 

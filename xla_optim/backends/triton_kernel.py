@@ -20,7 +20,7 @@ from xla_optim.tracing.program import Program
 BLOCK = 1024
 ADDRESSES_PER_LAUNCH = 64
 
-_TYPES = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int32", Kind.FLOAT: "REAL"}
+_TYPES = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int32", Kind.BITS: "tl.int32", Kind.FLOAT: "REAL"}
 _MEMORY_TYPES = {
     torch.float64: "tl.float64",
     torch.float32: "tl.float32",
@@ -81,7 +81,6 @@ def update(owners, facts, grads, table, BLOCK: tl.constexpr):
     row = facts + t * {facts_per_tensor}
     i = (tl.program_id(0) - tl.load(row)) * BLOCK + tl.arange(0, BLOCK)
     inside = i < tl.load(row + 1)
-    index = (tl.load(row + 2) + i).to(tl.int32)
     ones = tl.full((BLOCK,), 1, REAL)
     {body}
 """
@@ -98,13 +97,16 @@ class Launcher:
         device: torch.device,
         sizes: list[int],
         first_indices: list[int],
+        orders: list[int],
         targets: list[int],
     ) -> None:
         self._device, self._update = device, load(program)
         blocks = -(-np.array(sizes) // BLOCK)
         owners = np.repeat(np.arange(len(sizes), dtype=np.int32), blocks)
         addresses = np.array(targets).reshape(len(sizes), -1)
-        facts = np.column_stack([np.cumsum(blocks) - blocks, sizes, first_indices, addresses])
+        facts = np.column_stack(
+            [np.cumsum(blocks) - blocks, sizes, first_indices, orders, addresses]
+        )
         self._owners, self._facts = (torch.from_numpy(x).to(device) for x in (owners, facts))
         self._last_grads: tuple[list[int], Tensor] | None = None
 
@@ -151,22 +153,29 @@ def generate(program: Program) -> str:
     name, dtypes = source.names(program), source.stored_dtypes(program)
     body = _read("grad", "grads + t", dtypes[0])
     for i, dtype in enumerate(dtypes):
-        body += _read(f"x{i}", f"row + {3 + i}", dtype)
+        body += _read(f"x{i}", f"row + {4 + i}", dtype)
+    if program.uses_index:
+        body += [
+            "order = tl.load(row + 3)",
+            "places = tl.load(order.to(tl.pointer_type(tl.int32)) + i, mask=inside & (order != 0))",
+            "index = (tl.load(row + 2) + tl.where(order != 0, places, i)).to(tl.int32)",
+        ]
     for i, node in enumerate(program.coefficients):
         entry = f"tl.load(table + t * {len(program.coefficients)} + {i})"
         cast = " != 0" if node.kind is Kind.BOOL else f".to({_TYPES[node.kind]})"
         body.append(f"{name[node]} = {entry}{cast}")
     spelling = _SPELLING | (_ROUNDED if program.dtype is torch.float32 else {})
     body += [f"{x} = {text}" for _, x, text in source.assignments(program, spelling, _literal)]
-    for i, (dtype, node) in enumerate(zip(dtypes, program.outputs, strict=True)):
+    targets = [*(f"x{i}" for i in range(len(dtypes))), "grad"]
+    for target, dtype, node in zip(targets, [*dtypes, dtypes[0]], program.outputs, strict=False):
         new = f"({name[node]} * ones)"
         new = (
             f"to_bfloat16{new}" if dtype is torch.bfloat16 else f"{new}.to({_MEMORY_TYPES[dtype]})"
         )
-        body.append(f"tl.store(x{i}_at, {new}, mask=inside)")
+        body.append(f"tl.store({target}_at, {new}, mask=inside)")
     return _TEMPLATE.format(
         real=_MEMORY_TYPES[program.dtype],
-        facts_per_tensor=3 + len(dtypes),
+        facts_per_tensor=4 + len(dtypes),
         body="\n    ".join(body),
     )
 

@@ -1,5 +1,6 @@
 """Records a whole update as one IR node, which calls a cached computation."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,13 @@ import torch
 from torch import Tensor
 
 from xla_optim import xla_runtime
-from xla_optim.backends import xla_computation
-from xla_optim.backends.runner import Grads, Numbers, Runner
+from xla_optim.backends import xla_computation, xla_packs
+from xla_optim.backends.runner import Runner
 from xla_optim.backends.scalars import HostStage
 from xla_optim.backends.xla_computation import BatchRefs, Blueprint, MemberRefs, Ref
-from xla_optim.batch import Batch
+from xla_optim.backends.xla_state import StateLayout
+from xla_optim.batch import Batch, Step
 from xla_optim.graph import Level, Node
-from xla_optim.state.packs import Pack, Row
 
 # XLA's tuples cost time quadratic in their length, so very many parameters take several nodes.
 MAX_PARAMS = 2048
@@ -22,64 +23,100 @@ MAX_PARAMS = 2048
 class XlaRunner(Runner):
     """Runs batches that share a device and a dtype of arithmetic."""
 
-    def __init__(self, batches: list[Batch], grads: Grads) -> None:
+    def __init__(self, batches: list[Batch], step: Step) -> None:
         self._batches = batches
         self._device = batches[0].device
         self._dtype = np.float64 if batches[0].program.dtype is torch.float64 else np.float32
-        self._stages = [HostStage(batch, batch.program.uploads) for batch in batches]
+        self._stages = [HostStage(batch, step, batch.program.uploads) for batch in batches]
         # XLA pairs donated inputs with outputs in order, and outputs are in order of creation.
         members = [member for batch in batches for member in batch.members]
         members.sort(key=lambda member: xla_runtime.tensor_id(member.param))
         self._params = [member.param for member in members]
         self._positions = [member.position for member in members]
-        self._state: list[Tensor] = []
-        self._packs: list[Pack] = []
-        self._input_of = {id(param): index for index, param in enumerate(self._params)}
+        self._writes_grads = batches[0].program.new_grad is not None
+        self._columns = [(batch, key) for batch in batches for key in _keys_on_device(batch)]
+        self._layout = StateLayout(self._entries(step), len(members))
         self._device_numbers: list[tuple[int, Node]] = []
         self._refs = self._lay_out()
         self._writer = xla_runtime.ParamList(self._params)
-        self._grad_dtypes = [grads[position].dtype for position in self._positions]
+        self._grad_dtypes = [step.all_grads[position].dtype for position in self._positions]
         self._computations: dict[object, xla_runtime.Computation] = {}
+        self._storages = {*self._writer.addresses, *self._layout.addresses}
+        xla_runtime.keep_whole(self._storages)
 
-    def fits(self, grads: Grads) -> bool:
-        dtypes = [grads[position].dtype for position in self._positions]
-        return dtypes == self._grad_dtypes and self._writer.unchanged()
+    def fits(self, step: Step) -> bool:
+        step.found[self] = found = self._layout.find(self._entries(step))
+        return (
+            found is not None
+            and [step.all_grads[i].dtype for i in self._positions] == self._grad_dtypes
+            and all(stage.fits(step) for stage in self._stages)
+            and self._writer.unchanged()
+        )
 
-    def run(self, grads: Grads, numbers: Numbers) -> None:
-        for pack in self._packs:
-            pack.collect()
-        results, uniform, uploads = [], [], []
-        for batch, stage in zip(self._batches, self._stages, strict=True):
-            values = stage.evaluate(numbers[batch.group])
+    def run(self, step: Step) -> None:
+        found = step.found.get(self) or self._layout.find(self._entries(step))
+        assert found is not None
+        state, used_rows = found
+        results, uniform, uploads, count_packs = [], [], [], []
+        for batch, refs, stage in zip(self._batches, self._refs, self._stages, strict=True):
+            values = stage.evaluate(step)
             results.append(values)
-            uniform.append(stage.is_uniform(values))
+            packs = self._count_packs(refs, state)
+            agree = packs is not None and all(map(xla_packs.is_uniform, packs))
+            uniform.append(len(batch.members) == 1 or (agree and stage.is_uniform(values)))
+            count_packs += packs if agree and packs else []
             if uniform[-1]:
                 uploads += [values[node] for node in batch.program.uploads]
             else:
                 for node in batch.program.uploads:
                     uploads += np.broadcast_to(values[node], len(batch.members)).tolist()
-        live = [self._here(numbers[group][node.attr]) for group, node in self._device_numbers]
+        live = [self._here(step.numbers[group][node.attr]) for group, node in self._device_numbers]
         # One vector: torch_xla would make constants of 0 and 1, and merge equal scalars.
         vector = torch.from_numpy(np.array(uploads, dtype=self._dtype))
-        inputs = [grads[position] for position in self._positions]
-        inputs += [*live, xla_runtime.upload(vector, self._device)]
+        vector = vector.view(torch.int32) if xla_runtime.narrows_float32() else vector
+        grads = list(map(step.all_grads.__getitem__, self._positions))
+        inputs = [*state, *grads, *live, xla_runtime.upload(vector, self._device)]
+        written = [*state, *grads] if self._writes_grads else state
 
         key = (*uniform, *[(number.dtype, number.shape) for number in live])
         if key not in self._computations:
-            types = tuple(map(xla_runtime.device_type, [*self._params, *self._state, *inputs]))
-            written = len(self._params) + len(self._state)
-            blueprint = Blueprint(types, written, self._refs, tuple(uniform))
+            types = tuple(map(xla_runtime.device_type, [*self._params, *inputs]))
+            count = len(self._params) + len(written)
+            blueprint = Blueprint(types, count, self._refs, tuple(uniform))
             self._computations = {key: xla_computation.computation(blueprint)}
-
         computation = self._computations[key]
-        xla_runtime.update("xla::optimizer_step", computation, self._writer, self._state, inputs)
-        for batch, stage, values, alike in zip(
-            self._batches, self._stages, results, uniform, strict=True
-        ):
-            stage.commit(values)
-            if batch.program.scalars_on_device:
-                for column in stage.columns.values():
-                    column.set_uniform(alike)
+        new = xla_runtime.record_update("xla::optimizer_step", computation, self._writer, inputs)
+
+        def commit() -> None:
+            xla_runtime.commit_update(self._writer, written, new)
+            for stage, values in zip(self._stages, results, strict=True):
+                stage.commit(step, values)
+            for pack in count_packs:
+                xla_packs.set_uniform(pack, True)
+            for row, stand_in in used_rows:
+                xla_runtime.park(row, stand_in)
+
+        try:
+            commit()
+        except KeyboardInterrupt:  # Half a commit would leave state behind its parameters.
+            commit()
+            raise
+
+    def _entries(self, step: Step) -> list[Tensor]:
+        return list(itertools.chain.from_iterable(itertools.starmap(step.entries, self._columns)))
+
+    def _count_packs(self, refs: BatchRefs, state: list[Tensor]) -> list[Tensor] | None:
+        """The packs that hold a batch's scalars, if each scalar is all of one pack."""
+        packs = []
+        for first, last in zip(refs.members[0].scalars, refs.members[-1].scalars, strict=True):
+            if (
+                first.row is None
+                or first.input not in self._whole_packs
+                or first.input != last.input
+            ):
+                return None
+            packs.append(state[first.input - len(self._params)])
+        return packs
 
     def _here(self, number: Any) -> Tensor:
         if number.is_cpu:
@@ -89,41 +126,42 @@ class XlaRunner(Runner):
 
     def _lay_out(self) -> tuple[BatchRefs, ...]:
         """Numbers the inputs: parameters, state, gradients, then options that are tensors."""
-        state = {}
-        for batch in self._batches:
-            program = batch.program
-            scalars = program.scalars if program.scalars_on_device else ()
-            for member in batch.members:
-                state[member] = [
-                    tuple(self._ref(member.state[key]) for key in keys)
-                    for keys in (program.tensors, scalars)
-                ]
-        first_grad = len(self._params) + len(self._state)
+        input_of = {id(param): index for index, param in enumerate(self._params)}
+        first_grad = len(self._params) + len(self._layout.sources)
         first_number = first_grad + len(self._params)
-
+        remaining = iter(self._layout.refs)
+        self._whole_packs: set[int] = set()
         refs = []
         for batch in self._batches:
+            program, count = batch.program, len(batch.members)
+            columns = [list(itertools.islice(remaining, count)) for _ in _keys_on_device(batch)]
+            tensors, scalars = columns[: len(program.tensors)], columns[len(program.tensors) :]
+            for column in scalars:
+                first = column[0].input
+                if {x.input for x in column} == {first} and self._layout.sizes.get(first) == count:
+                    self._whole_packs.add(first)
             members = []
-            for member in batch.members:
-                index, (tensors, scalar_refs) = self._input_of[id(member.param)], state[member]
-                first_index = member.first_index if batch.program.uses_index else 0
-                targets = (Ref(index), *tensors)
+            for place, member in enumerate(batch.members):
+                index = input_of[id(member.param)]
+                grad = Ref(first_grad + index)
+                targets = (Ref(index), *(column[place] for column in tensors))
                 members.append(
-                    MemberRefs(Ref(first_grad + index), targets, scalar_refs, first_index)
+                    MemberRefs(
+                        grad,
+                        (*targets, grad) if self._writes_grads else targets,
+                        tuple(column[place] for column in scalars),
+                        member.first_index if program.uses_index else 0,
+                    )
                 )
             live = []
-            for node in batch.program.numbers:
+            for node in program.numbers:
                 if node.level is Level.DEVICE:
                     live.append((node, first_number + len(self._device_numbers)))
                     self._device_numbers.append((batch.group, node))
-            refs.append(BatchRefs(batch.program, tuple(members), tuple(live)))
+            refs.append(BatchRefs(program, tuple(members), tuple(live)))
         return tuple(refs)
 
-    def _ref(self, slot: Row | Tensor) -> Ref:
-        tensor = slot.pack.tensor if isinstance(slot, Row) else slot
-        if id(tensor) not in self._input_of:
-            self._input_of[id(tensor)] = len(self._params) + len(self._state)
-            self._state.append(tensor)
-            if isinstance(slot, Row):
-                self._packs.append(slot.pack)
-        return Ref(self._input_of[id(tensor)], slot.index if isinstance(slot, Row) else None)
+
+def _keys_on_device(batch: Batch) -> list[str]:
+    program = batch.program
+    return [*program.tensors, *(program.scalars if program.scalars_on_device else ())]

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from xla_optim.backends.xla_lowering import Lowered, Lowering
+from xla_optim.backends.xla_packs import SHORT_ROW_ELEMENTS
 from xla_optim.graph import Node, schedule
-from xla_optim.state.packs import SHORT_ROW_ELEMENTS
 from xla_optim.tracing.program import Program
 from xla_optim.xla_runtime import Builder, Computation, Op
 
@@ -27,7 +27,7 @@ class Ref(NamedTuple):
 
 class MemberRefs(NamedTuple):
     grad: Ref
-    targets: tuple[Ref, ...]  # The parameter, then its state tensors.
+    targets: tuple[Ref, ...]  # The parameter, its state tensors, and the gradient if it is written.
     scalars: tuple[Ref, ...]  # Empty while scalar state is on the host.
     first_index: int
 
@@ -85,6 +85,11 @@ class _Assembly:
         self._outputs = self._inputs[: blueprint.written]
         self._new_rows: dict[int, dict[int, Op]] = defaultdict(dict)
         self._uploads_read = 0
+        self._uploads = self._inputs[-1]
+        if self._types[-1][0] is torch.int32:  # The bits of floats that torch_xla would narrow.
+            self._uploads = self._builder.bitcast(self._uploads, torch.float32)
+        is_long = any(dtype in (torch.int64, torch.float64) for dtype, _ in self._types)
+        self._counter = torch.int64 if is_long else torch.int32
 
     def build(self) -> Computation:
         for batch, uniform in zip(self._blueprint.batches, self._blueprint.uniform, strict=True):
@@ -101,7 +106,7 @@ class _Assembly:
 
     def _scalar_part(self, batch: BatchRefs, uniform: bool) -> dict[Node, Lowered]:
         program, count = batch.program, len(batch.members)
-        lowering = Lowering(self._builder, program.dtype, rows=count)
+        lowering = Lowering(self._builder, program.dtype, rows=count, counter=self._counter)
 
         def as_value(vector: Op, node: Node) -> Lowered:
             if uniform:
@@ -111,14 +116,16 @@ class _Assembly:
         values = {}
         for node in program.uploads:
             length = 1 if uniform else count
-            values[node] = as_value(self._slice(self._inputs[-1], self._uploads_read, length), node)
+            values[node] = as_value(self._slice(self._uploads, self._uploads_read, length), node)
             self._uploads_read += length
         for node, index in batch.numbers:
             number = self._op("Reshape", self._inputs[index], sizes=[])
             values[node] = Lowered(lowering.cast(number, node.kind), ())
         columns = list(zip(*(member.scalars for member in batch.members), strict=True))
         for node, refs in zip(program.scalars.values(), columns, strict=False):
-            values[node] = as_value(self._read(refs, stacked=True), node)
+            values[node] = as_value(
+                self._read(refs, stacked=True, dtype=lowering.dtype_of(node.kind)), node
+            )
 
         results = list(program.new_scalars.values())[: len(columns)]
         lowering.run(schedule([*program.coefficients, *results], values), values)
@@ -128,12 +135,13 @@ class _Assembly:
 
     def _stacks(self, batch: BatchRefs) -> Iterator[tuple[int, tuple[MemberRefs, ...]]]:
         """Runs of members whose state is whole packs, which are updated as one tensor."""
-        start = 0
+        start, own = 0, slice(1, 1 + len(batch.program.tensors))
         while start < len(batch.members):
-            state = batch.members[start].targets[1:]
-            size = self._types[state[0].input][1][0] if state and state[0].row == 0 else 1
+            state = batch.members[start].targets[own]
+            is_first_row = state and state[0].row == 0 and batch.program.stackable
+            size = self._types[state[0].input][1][0] if is_first_row else 1
             members = batch.members[start : start + size]
-            columns = zip(*(member.targets[1:] for member in members), strict=True)
+            columns = zip(*(member.targets[own] for member in members), strict=True)
             if not all(map(self._is_whole_pack, columns)):
                 members = members[:1]
             yield start, members
@@ -173,7 +181,7 @@ class _Assembly:
         params, *state = zip(*(member.targets for member in members), strict=True)
         grads = tuple(member.grad for member in members)
         values = {}
-        for node, refs in zip(program.inputs, [params, grads, *state], strict=True):
+        for node, refs in zip(program.inputs, [params, grads, *state], strict=False):
             dtype, shape = self._type(refs[0])
             op = load(
                 self._builder, self._read(refs, stacked), (dtype, (*lead, *shape)), program.dtype
@@ -193,7 +201,8 @@ class _Assembly:
     ) -> None:
         """Adds to `values` what these of the program's outputs need, and writes them."""
         stacked, lead = len(members) > 1, _leading_axis(len(members))
-        lowering = Lowering(self._builder, program.dtype, values[program.param].shape, len(members))
+        shape = values[program.param].shape
+        lowering = Lowering(self._builder, program.dtype, shape, len(members), self._counter)
         if program.uses_index:
             values[program.index] = lowering.element_index(
                 [m.first_index for m in members], stacked
@@ -224,10 +233,11 @@ class _Assembly:
         )
         return self._op("Add", real, self._op("Mul", imaginary, self._builder.constant(1j, dtype)))
 
-    def _read(self, refs: tuple[Ref, ...], stacked: bool) -> Op:
+    def _read(self, refs: tuple[Ref, ...], stacked: bool, dtype: torch.dtype | None = None) -> Op:
         if stacked and self._is_whole_pack(refs):
             return self._inputs[refs[0].input]
-        dtype, shape = self._type(refs[0])
+        # Scalars come with a dtype, and may be stored with one axis or none.
+        dtype, shape = self._type(refs[0]) if dtype is None else (dtype, ())
         rows = []
         for index, row in refs:
             op = self._inputs[index] if row is None else self._slice(self._inputs[index], row, 1)

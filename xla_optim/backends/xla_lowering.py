@@ -31,8 +31,14 @@ class Lowering:
     """Lowers nodes for one parameter of `shape`, or for a stack of `rows` such parameters."""
 
     def __init__(
-        self, builder: Builder, dtype: torch.dtype, shape: tuple[int, ...] = (), rows: int = 1
+        self,
+        builder: Builder,
+        dtype: torch.dtype,
+        shape: tuple[int, ...] = (),
+        rows: int = 1,
+        counter: torch.dtype = torch.int32,
     ) -> None:
+        self._counter = counter
         self._builder, self._op = builder, builder.op
         self._dtype, self._shape, self._rows = dtype, shape, rows
 
@@ -51,7 +57,7 @@ class Lowering:
         """Any real number as the type that nodes of `kind` have."""
         if kind is Kind.BOOL:
             return self._op("Ne", self._builder.convert(op, self._dtype), self._number(0))
-        return self._builder.convert(op, torch_dtype(kind, self._dtype))
+        return self._builder.convert(op, self.dtype_of(kind))
 
     def element_index(self, first: list[int], stacked: bool) -> Lowered:
         """One iota for each axis, because a reshaped iota would not shard."""
@@ -65,8 +71,7 @@ class Lowering:
 
     def _lower(self, node: Node, args: list[Lowered]) -> Lowered:
         if node.op == "const":
-            dtype = torch_dtype(node.kind, self._dtype)
-            return Lowered(self._builder.constant(node.attr, dtype), ())
+            return Lowered(self._builder.constant(node.attr, self.dtype_of(node.kind)), ())
         shape = self._shape if node.dims is None else node.dims
         if node.op == "iota":
             return Lowering(self._builder, self._dtype, shape).element_index([0], False)
@@ -94,6 +99,8 @@ class Lowering:
             return op("Select", op("Or", wins, op("Ne", x, x)), *args)
         if node.op in ("float", "int"):
             return self.cast(x, node.kind)
+        if node.op == "mask":
+            return self.cast(op("And", x, builder.constant(node.attr, self._counter)), Kind.BITS)
         if node.op == "shr":
             shifted = builder.shift_right(x, self._integer(node.attr))
             return op("And", shifted, self._integer((1 << (32 - node.attr)) - 1))
@@ -146,6 +153,9 @@ class Lowering:
         )
         rounded = builder.convert(builder.bitcast(bits, torch.float32), self._dtype)
         return op("Select", op("Eq", x, x), rounded, x)
+
+    def dtype_of(self, kind: Kind) -> torch.dtype:
+        return self._counter if kind is Kind.INT else torch_dtype(kind, self._dtype)
 
     def _sizes(self, shape: tuple[int, ...], stacked: bool) -> list[int]:
         return [self._rows] * stacked + list(shape)

@@ -1,12 +1,13 @@
 """Argument checks, with the messages that torch's have, and the pieces that rules share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from xla_optim import ops
 from xla_optim.graph import Value
+from xla_optim.options import check_number
 from xla_optim.rule import Hyper, NewState, State
 
 Scalar: TypeAlias = float | Tensor
@@ -15,21 +16,17 @@ Update: TypeAlias = tuple[Value, NewState]
 _TITLES = {"lr": "learning rate", "eps": "epsilon value"}
 
 
-def check_one_element(name: str, value: Scalar) -> None:
-    if isinstance(value, Tensor) and value.numel() != 1:
-        raise ValueError(f"Tensor {name} must be 1-element")
-
-
-def check_non_negative(**values: Scalar) -> None:
-    for name, value in values.items():
-        check_one_element(name, value)
+def check_non_negative(options: Mapping[str, Any], *names: str) -> None:
+    for name in names:
+        value = options[name]
+        check_number(name, value)
         if not _read(value) >= 0:
             raise ValueError(f"Invalid {_TITLES.get(name, f'{name} value')}: {value}")
 
 
 def check_bounds(*bounds: tuple[str, Scalar, str, float]) -> None:
     for title, value, relation, bound in bounds:
-        check_one_element("lr" if title == "Learning rate" else title, value)
+        check_number("lr" if title == "Learning rate" else title, value)
         if not (_read(value) >= bound if relation == ">=" else _read(value) <= bound):
             raise ValueError(f"{title} should be {relation} {bound} but is: {value}")
 
@@ -38,7 +35,7 @@ def check_betas(betas: Sequence[Scalar]) -> None:
     if len(betas) != 2:
         raise ValueError(f"betas must be two numbers, not {betas}")
     for index, beta in enumerate(betas):
-        check_one_element(f"betas[{index}]", beta)
+        check_number(f"betas[{index}]", beta)
         if not 0 <= _read(beta) < 1:
             raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
 

@@ -1,6 +1,9 @@
 """Adadelta."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from xla_optim import ops
 from xla_optim.graph import Value
@@ -29,8 +32,13 @@ class AdadeltaRule(Rule):
         new = {"step": state["step"] + 1, "square_avg": square_avg, "acc_delta": acc_delta}
         return param - hyper.lr * delta, new
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "rho", "eps", "weight_decay")
+        if options["rho"] > 1:
+            raise ValueError(f"Invalid rho value: {options['rho']}")
 
-class Adadelta(Optimizer):
+
+class Adadelta(Optimizer, torch.optim.Adadelta):
     """`torch.optim.Adadelta`: ``p -= lr * grad * rms(past updates) / rms(gradients)``."""
 
     rule = AdadeltaRule()
@@ -49,8 +57,4 @@ class Adadelta(Optimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
-        if rho > 1:
-            raise ValueError(f"Invalid rho value: {rho}")
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

@@ -1,7 +1,8 @@
 """Adafactor."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 
@@ -20,6 +21,18 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 
 class AdafactorRule(Rule):
+    _foreign_options: ClassVar = dict.fromkeys(
+        (
+            "relative_step",
+            "scale_parameter",
+            "warmup_init",
+            "clip_threshold",
+            "decay_rate",
+            "beta1",
+        ),
+        "It is an option of transformers' Adafactor, which is another algorithm: use that class.",
+    )
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         if param.ndim < 2:
             return counted(param, "variance")
@@ -44,6 +57,16 @@ class AdafactorRule(Rule):
         step_size = step_size / _at_least(_rms(direction) / hyper.d, 1)
         return decayed(param, hyper) - step_size * direction, new
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_bounds(
+            ("Learning rate", options["lr"], ">=", 0),
+            ("beta2_decay", options["beta2_decay"], "<=", 0),
+            ("epsilon1", options["eps"][0] or 0, ">=", 0),
+            ("epsilon2", options["eps"][1], ">=", 0),
+            ("Clipping threshold d", options["d"], ">=", 1),
+            ("weight_decay", options["weight_decay"], ">=", 0),
+        )
+
 
 def _rms(x: Value) -> Value:
     return ops.norm(x) / math.sqrt(x.numel())
@@ -54,7 +77,7 @@ def _at_least(x: Value, floor: Value | float) -> Value:
     return ops.where(x > floor, x, floor)
 
 
-class Adafactor(Optimizer):
+class Adafactor(Optimizer, torch.optim.Adafactor):
     """`torch.optim.Adafactor`: a second moment factored into rows and columns, and steps
     relative to the size of the parameter.
     """
@@ -74,13 +97,4 @@ class Adafactor(Optimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_bounds(
-            ("Learning rate", lr, ">=", 0),
-            ("beta2_decay", beta2_decay, "<=", 0),
-            ("epsilon1", eps[0] or 0, ">=", 0),
-            ("epsilon2", eps[1], ">=", 0),
-            ("Clipping threshold d", d, ">=", 1),
-            ("weight_decay", weight_decay, ">=", 0),
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

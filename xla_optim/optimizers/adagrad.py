@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import torch
+
 from xla_optim import ops
 from xla_optim.graph import Value
-from xla_optim.optimizer import Optimizer, Params
+from xla_optim.optimizer import Optimizer, Params, init_state
 from xla_optim.optimizers._common import (
     Scalar,
     Update,
@@ -33,8 +35,13 @@ class AdagradRule(Rule):
             raise RuntimeError("weight_decay option is not compatible with sparse gradients")
         return "rows"
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(
+            options, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"
+        )
 
-class Adagrad(Optimizer):
+
+class Adagrad(Optimizer, torch.optim.Adagrad):
     """`torch.optim.Adagrad`: ``p -= lr * grad / (sqrt(sum of grad**2) + eps)``."""
 
     rule = AdagradRule()
@@ -54,19 +61,6 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)
         # As in torch, the state exists from the start. On XLA the sharding may not be set yet.
-        self._init_state(lambda p: not is_xla(p) and (p.is_floating_point() or p.is_complex()))
-
-    def share_memory(self) -> None:
-        """Move the accumulators to shared memory, for training in several processes."""
-        for state in self.state.values():
-            state["sum"].share_memory_()
+        init_state(self, lambda p: not is_xla(p) and (p.is_floating_point() or p.is_complex()))

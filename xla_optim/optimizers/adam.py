@@ -1,8 +1,9 @@
 """Adam and AdamW."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from xla_optim import ops
@@ -24,6 +25,7 @@ from xla_optim.tensors import is_xla
 
 class AdamRule(Rule):
     static = ("amsgrad", "decoupled_weight_decay")
+    _foreign_options: ClassVar = {"momentum_decay": "It is an option of NAdam: use that class."}
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         largest = ["max_exp_avg_sq"] if hyper.amsgrad else []
@@ -39,8 +41,12 @@ class AdamRule(Rule):
         denominator = ops.sqrt(exp_avg_sq) * (1 / ops.sqrt(correction2)) + hyper.eps
         return param - hyper.lr / correction1 * exp_avg / denominator, new
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "eps", "weight_decay")
+        check_betas(options["betas"])
 
-class Adam(Optimizer):
+
+class Adam(Optimizer, torch.optim.Adam):
     """`torch.optim.Adam`: ``p -= lr * m / (sqrt(v) + eps)``, with bias-corrected moments."""
 
     rule = AdamRule()
@@ -62,27 +68,19 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
-        check_betas(betas)
+        super().__init__(params, own_options(locals()), **options)
         if {isinstance(beta, Tensor) for beta in betas} == {True, False}:
             raise ValueError("betas must be either both floats or both Tensors")
-        super().__init__(params, defaults, **options)
-        if foreach and not capturable:
-            self._refuse_tensors_with_foreach({"lr": lr, "betas[0]": betas[0]})
-
-    def _refuse_tensors_with_foreach(self, values: Mapping[str, Scalar]) -> None:
-        """torch's restriction, kept off XLA so that a script stays valid for both."""
-        if any(is_xla(param) for group in self.param_groups for param in group["params"]):
-            return
-        for name, value in values.items():
-            if isinstance(value, Tensor):
+        # torch's restriction, kept off XLA so that a script stays valid for both.
+        on_xla = any(is_xla(param) for group in self.param_groups for param in group["params"])
+        for name, value in (("lr", lr), ("betas[0]", betas[0])):
+            if foreach and not (capturable or on_xla) and isinstance(value, Tensor):
                 raise ValueError(
                     f"{name} as a Tensor is not supported for capturable=False and foreach=True"
                 )
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """`torch.optim.AdamW`: Adam after ``p *= 1 - lr * weight_decay``."""
 
     def __init__(

@@ -1,6 +1,9 @@
 """Adamax."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from xla_optim import ops
 from xla_optim.graph import Value
@@ -29,8 +32,12 @@ class AdamaxRule(Rule):
         param = param - hyper.lr / ops.bias_correction(beta1, step) * exp_avg / exp_inf
         return param, {"step": step, "exp_avg": exp_avg, "exp_inf": exp_inf}
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "eps", "weight_decay")
+        check_betas(options["betas"])
 
-class Adamax(Optimizer):
+
+class Adamax(Optimizer, torch.optim.Adamax):
     """`torch.optim.Adamax`: Adam with a decaying maximum of ``|grad|`` in place of ``sqrt(v)``."""
 
     rule = AdamaxRule()
@@ -49,7 +56,4 @@ class Adamax(Optimizer):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
-        check_betas(betas)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

@@ -1,6 +1,9 @@
 """Averaged stochastic gradient descent."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from xla_optim import ops
 from xla_optim.graph import Value
@@ -16,6 +19,8 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 
 class ASGDRule(Rule):
+    _divides_by_state = False
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return {"step": 0, "eta": hyper.lr, "mu": 1.0, "ax": ops.zeros_like(param)}
 
@@ -30,8 +35,11 @@ class ASGDRule(Rule):
             "ax": ops.where(mu != 1, average + mu * (param - average), param),
         }
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "weight_decay")
 
-class ASGD(Optimizer):
+
+class ASGD(Optimizer, torch.optim.ASGD):
     """`torch.optim.ASGD`: SGD that keeps the mean of the parameters after step `t0` in ``ax``."""
 
     rule = ASGDRule()
@@ -50,6 +58,4 @@ class ASGD(Optimizer):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, weight_decay=weight_decay)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

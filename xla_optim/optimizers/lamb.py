@@ -1,5 +1,6 @@
 """LAMB (You et al., 2020, "Large Batch Optimization for Deep Learning")."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from xla_optim import ops
@@ -33,6 +34,10 @@ class LAMBRule(Rule):
         new = {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
         return param - hyper.lr * trust * direction, new
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "eps", "weight_decay")
+        check_betas(options["betas"])
+
 
 class LAMB(Optimizer):
     """``p -= lr * u * norm(p) / norm(u)``, where ``u`` is Adam's direction plus
@@ -50,7 +55,4 @@ class LAMB(Optimizer):
         weight_decay: float = 1e-2,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
-        check_betas(betas)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

@@ -1,5 +1,6 @@
 """Lion (Chen et al., 2023, "Symbolic Discovery of Optimization Algorithms")."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from xla_optim import ops
@@ -17,12 +18,18 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 
 class LionRule(Rule):
+    _divides_by_state = False
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return {"exp_avg": ops.zeros_like(param)}
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
         blend, exp_avg = (ops.lerp(state["exp_avg"], grad, 1 - beta) for beta in hyper.betas)
         return decayed(param, hyper) - hyper.lr * ops.sign(blend), {"exp_avg": exp_avg}
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "weight_decay")
+        check_betas(options["betas"])
 
 
 class Lion(Optimizer):
@@ -40,7 +47,4 @@ class Lion(Optimizer):
         weight_decay: float = 0.0,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, weight_decay=weight_decay)
-        check_betas(betas)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

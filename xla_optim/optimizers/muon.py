@@ -1,7 +1,8 @@
 """Muon."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 
@@ -19,10 +20,15 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 _LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
 _MAX_NS_STEPS = 99
+_TorchMuon: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)  # New in torch 2.9.
 
 
 class MuonRule(Rule):
     static = ("nesterov", "ns_steps")
+    _divides_by_state = False
+    _foreign_options: ClassVar = {
+        "use_muon": "Every parameter gets Muon's update: give the others to an AdamW."
+    }
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return {"momentum_buffer": ops.zeros_like(param)}
@@ -42,6 +48,26 @@ class MuonRule(Rule):
         param = decayed(param, hyper) - hyper.lr * adjustment * direction
         return param, {"momentum_buffer": buffer}
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_bounds(
+            ("Learning rate", options["lr"], ">=", 0),
+            ("momentum", options["momentum"], ">=", 0),
+            ("weight decay", options["weight_decay"], ">=", 0),
+        )
+
+    def _check_group(self, group: Mapping[str, Any]) -> None:
+        if group["adjust_lr_fn"] not in _LR_ADJUSTMENTS:
+            raise ValueError(
+                f"Adjust learning rate function {group['adjust_lr_fn']} is not supported"
+            )
+        if group["ns_steps"] > _MAX_NS_STEPS or len(group["ns_coefficients"]) != 3:
+            raise ValueError(f"Muon takes at most {_MAX_NS_STEPS} ns_steps, and 3 ns_coefficients")
+        for param in group["params"]:
+            if param.ndim != 2:
+                raise ValueError(
+                    f"Muon only supports 2D parameters, and got shape {tuple(param.shape)}"
+                )
+
 
 def _orthogonalized(x: Value, hyper: Hyper) -> Value:
     """Newton-Schulz iteration in bfloat16, rounded at the same points as torch's."""
@@ -59,7 +85,7 @@ def _rounded(x: Value) -> Value:
     return apply("round_to", x, attr=torch.bfloat16)
 
 
-class Muon(Optimizer):
+class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]
     """`torch.optim.Muon`: momentum, made orthogonal before it is applied. Matrices only."""
 
     rule = MuonRule()
@@ -77,23 +103,4 @@ class Muon(Optimizer):
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_bounds(
-            ("Learning rate", lr, ">=", 0),
-            ("momentum", momentum, ">=", 0),
-            ("weight decay", weight_decay, ">=", 0),
-        )
-        super().__init__(params, defaults, **options)
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        if group["adjust_lr_fn"] not in _LR_ADJUSTMENTS:
-            raise ValueError(
-                f"Adjust learning rate function {group['adjust_lr_fn']} is not supported"
-            )
-        if group["ns_steps"] > _MAX_NS_STEPS or len(group["ns_coefficients"]) != 3:
-            raise ValueError(f"Muon takes at most {_MAX_NS_STEPS} ns_steps, and 3 ns_coefficients")
-        for param in group["params"]:
-            if param.ndim != 2:
-                raise ValueError(
-                    f"Muon only supports 2D parameters, and got shape {tuple(param.shape)}"
-                )
+        super().__init__(params, own_options(locals()), **options)

@@ -1,6 +1,9 @@
 """NAdam."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from xla_optim import ops
 from xla_optim.graph import Value
@@ -43,8 +46,12 @@ class NAdamRule(Rule):
             "exp_avg_sq": exp_avg_sq,
         }
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "eps", "weight_decay", "momentum_decay")
+        check_betas(options["betas"])
 
-class NAdam(Optimizer):
+
+class NAdam(Optimizer, torch.optim.NAdam):
     """`torch.optim.NAdam`: Adam with Nesterov momentum, which warms up by `momentum_decay`."""
 
     rule = NAdamRule()
@@ -65,7 +72,4 @@ class NAdam(Optimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay)
-        check_betas(betas)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

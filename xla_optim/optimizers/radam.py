@@ -1,6 +1,9 @@
 """RAdam."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from xla_optim import ops
 from xla_optim.graph import Value
@@ -41,6 +44,10 @@ class RAdamRule(Rule):
         param = ops.where(tractable, adaptive, param - step_size * exp_avg)
         return param, {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "eps", "weight_decay")
+        check_betas(options["betas"])
+
 
 def _average_length(beta: Value, step: Value) -> Value:
     """The paper's rho_t, rearranged.
@@ -62,7 +69,7 @@ def _langevin(x: Value) -> Value:
     return ops.where(x < 1, small / fraction, coth - 1 / x)
 
 
-class RAdam(Optimizer):
+class RAdam(Optimizer, torch.optim.RAdam):
     """`torch.optim.RAdam`: momentum alone until the variance can be trusted, then damped Adam."""
 
     rule = RAdamRule()
@@ -82,7 +89,4 @@ class RAdam(Optimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
-        check_betas(betas)
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

@@ -1,6 +1,9 @@
 """RMSprop."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from xla_optim import ops
 from xla_optim.graph import Value
@@ -39,8 +42,11 @@ class RMSpropRule(Rule):
             direction = ops.where(active, new["momentum_buffer"], direction)
         return param - hyper.lr * direction, new
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "eps", "momentum", "weight_decay", "alpha")
 
-class RMSprop(Optimizer):
+
+class RMSprop(Optimizer, torch.optim.RMSprop):
     """`torch.optim.RMSprop`: ``p -= lr * grad / (sqrt(average of grad**2) + eps)``."""
 
     rule = RMSpropRule()
@@ -60,8 +66,4 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(
-            lr=lr, eps=eps, momentum=momentum, weight_decay=weight_decay, alpha=alpha
-        )
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

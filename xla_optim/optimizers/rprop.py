@@ -1,6 +1,9 @@
 """Rprop."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from xla_optim import ops
 from xla_optim.graph import Value
@@ -10,6 +13,8 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 
 class RpropRule(Rule):
+    _divides_by_state = False
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return {**counted(param, "prev"), "step_size": ops.full_like(param, hyper.lr)}
 
@@ -23,8 +28,14 @@ class RpropRule(Rule):
         new = {"step": state["step"] + 1, "prev": grad, "step_size": step_size}
         return param - ops.sign(grad) * step_size, new
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr")
+        shrink, grow = options["etas"]
+        if not 0 < shrink < 1 < grow:
+            raise ValueError(f"Invalid eta values: {shrink}, {grow}")
 
-class Rprop(Optimizer):
+
+class Rprop(Optimizer, torch.optim.Rprop):
     """`torch.optim.Rprop`: each element's step grows while its gradient keeps its sign."""
 
     rule = RpropRule()
@@ -42,8 +53,4 @@ class Rprop(Optimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr)
-        if not 0 < etas[0] < 1 < etas[1]:
-            raise ValueError(f"Invalid eta values: {etas[0]}, {etas[1]}")
-        super().__init__(params, defaults, **options)
+        super().__init__(params, own_options(locals()), **options)

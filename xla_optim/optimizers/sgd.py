@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import torch
+
 from xla_optim import ops
 from xla_optim.graph import Value
 from xla_optim.optimizer import Optimizer, Params
@@ -19,6 +21,7 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 class SGDRule(Rule):
     static = ("nesterov",)
     _switches = ("momentum", "dampening")
+    _divides_by_state = False
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         if not hyper._uses_momentum:
@@ -51,8 +54,11 @@ class SGDRule(Rule):
         else:
             state.pop("step", None)
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, "lr", "momentum", "weight_decay")
 
-class SGD(Optimizer):
+
+class SGD(Optimizer, torch.optim.SGD):
     """`torch.optim.SGD`: ``p -= lr * b``, where ``b = momentum * b + (1 - dampening) * grad``."""
 
     rule = SGDRule()
@@ -72,8 +78,6 @@ class SGD(Optimizer):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
-        check_non_negative(lr=lr, momentum=momentum, weight_decay=weight_decay)
+        super().__init__(params, own_options(locals()), **options)
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
-        super().__init__(params, defaults, **options)

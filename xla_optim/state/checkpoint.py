@@ -1,86 +1,58 @@
 """State dicts in torch's format, both ways."""
 
-import copy
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from xla_optim import options, xla_runtime
+from xla_optim.backends import xla_packs
 from xla_optim.batch import Batch
-from xla_optim.state.packs import Row, compute_rows, resolve
-from xla_optim.state.placement import host_scalar_dtype, read_scalars
-from xla_optim.state.store import slots
-from xla_optim.tensors import is_xla
+from xla_optim.graph import Kind
+from xla_optim.rule import Rule
+from xla_optim.state import counts
+from xla_optim.tensors import has_data, is_plain, is_xla
+from xla_optim.tracing.precision import STATE_KEYS
 
 SKIPPED_STEPS = "skipped_steps"
 
-# Optimizers that have these store the same keys as others that do not.
-_TELLTALE_OPTIONS = ("amsgrad", "momentum_decay", "decoupled_weight_decay")
+
+def make_readable(states: Mapping[Any, Any]) -> None:
+    """Computes the state on XLA in bulk. Left to whoever saves it, each entry would compile."""
+    entries = [x for state in states.values() if isinstance(state, dict) for x in state.values()]
+    with torch.inference_mode(False):
+        xla_packs.compute_rows([x for x in entries if type(x) is Tensor and is_xla(x)])
 
 
-def export_state(states: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Plain dictionaries. As in torch the tensors are live, but scalars on a device are copied."""
-    exported = {key: slots(x) if isinstance(x, dict) else x for key, x in states.items()}
-    rows = [
-        (state, key, slot)
-        for state in exported.values()
-        if isinstance(state, dict)
-        for key, slot in state.items()
-        if isinstance(slot, Row)
-    ]
-    packs = list(dict.fromkeys(row.pack for _, _, row in rows))
-    for pack in packs:
-        pack.collect()
-    launch_pending(pack.tensor for pack in packs)
-    compute_rows([pack for pack in packs if not pack.holds_scalars])
-
-    scalars = [item for item in rows if _needs_copy(item[2])]
-    values = read_scalars([row for _, _, row in scalars])
-    for (state, key, row), value in zip(scalars, values, strict=True):
-        stored = row.pack.tensor.dtype
-        dtype = stored if stored.is_floating_point else host_scalar_dtype([value], is_counter=True)
-        state[key] = torch.tensor(value, dtype=dtype, device="cpu")
-    for state, key, _ in rows:
-        state[key] = resolve(state[key])
-    return exported
-
-
-def _needs_copy(row: Row) -> bool:
-    """torch wants float scalars on the CPU."""
-    tensor = row.pack.tensor
-    return row.pack.holds_scalars and not (tensor.is_cpu and tensor.is_floating_point())
-
-
-def gather_factored(state: dict[Any, Any], param: Tensor) -> None:
+def gather_factored(state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
     """Puts sharded state that is smaller than its parameter on the CPU.
 
     It is replicated along the axes that it lacks, and torch_xla's SPMD planner silently leaves
     partly replicated tensors out of a checkpoint.
     """
-    if is_xla(param) and xla_runtime.is_spmd():
-        for key, value in state.items():
-            if isinstance(value, Tensor) and is_xla(value) and value.shape != param.shape:
-                launch_pending([value])
-                state[key] = value.cpu()
-
-
-def launch_pending(tensors: Iterable[Tensor]) -> None:
-    """Reading a result of the step in flight would compile a part of its graph. Run it whole."""
-    on_xla = [tensor for tensor in tensors if is_xla(tensor)]
-    if on_xla and xla_runtime.is_pending(on_xla):
-        for device in {tensor.device for tensor in on_xla}:
-            xla_runtime.sync(device, wait=True)
+    if not (is_xla(param) and xla_runtime.is_spmd()):
+        return state
+    factored = {
+        key: value
+        for key, value in state.items()
+        if isinstance(value, Tensor) and is_xla(value) and value.ndim and value.shape != param.shape
+    }
+    xla_runtime.launch_if_pending(list(factored.values()))
+    return state | {key: value.cpu() for key, value in factored.items()} if factored else state
 
 
 def merge_groups(
-    owner: str,
+    rule: Rule,
     defaults: Mapping[str, Any],
     groups: Sequence[dict[str, Any]],
     state_dict: Mapping[str, Any],
 ) -> list[dict[str, Any]]:
-    """The checkpoint's groups, completed from the optimizer's own."""
+    """The checkpoint's groups, completed from the optimizer's own and checked."""
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(f"The state dict has no {key!r}, so it is not an optimizer's")
@@ -95,15 +67,6 @@ def merge_groups(
                 f"optimizer's group: group {index} has {len(saved['params'])} parameters, not "
                 f"{len(group['params'])}"
             )
-        problem = f"The state dict is not from {owner}: its group {index}"
-        for name in _TELLTALE_OPTIONS:
-            if name in saved and name not in defaults:
-                raise ValueError(f"{problem} has the option {name!r}")
-        for name, default in defaults.items():
-            # Flags are what later releases of torch add, and ZeRO saves only what it was given.
-            optional = name in options.DEFAULTS or isinstance(default, bool | str | None)
-            if name not in saved and not optional and state_dict["state"]:
-                raise ValueError(f"{problem} lacks the option {name!r}")
         known = {name: group[name] for name in (*defaults, *options.DEFAULTS) if name in group}
         # How to run is this process's choice: the checkpoint may come from another device.
         theirs = {
@@ -112,40 +75,154 @@ def merge_groups(
             if name not in options.EXECUTION_FLAGS and name != SKIPPED_STEPS
         }
         merged.append(known | theirs)
-        options.check_group(merged[-1])
+        options.check_group(defaults, merged[-1], index)
+        _check_ranges(rule, {**defaults, **group}, {**defaults, **merged[-1]}, index)
     options.check_agreement(merged)
     return merged
 
 
-def take_ownership(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
-    """Replace the checkpoint's values in the batches by ones that nobody else holds."""
-    from_xla = []
-    values = (x for batch in batches for member in batch.members for x in member.state.values())
-    launch_pending(value for value in values if isinstance(value, Tensor))
+def _check_ranges(rule: Rule, own: dict[str, Any], loaded: dict[str, Any], index: int) -> None:
+    """The constructor's checks, which torch applies to neither groups nor schedulers."""
+    if "initial_lr" in loaded and isinstance(loaded["lr"], numbers.Real):
+        loaded["lr"] = abs(loaded["lr"])  # A decay can end just below zero.
+    if (problem := _objection(rule, loaded)) and not _objection(rule, own):
+        raise ValueError(f"Group {index} of the state dict cannot be used: {problem}")
+
+
+def _objection(rule: Rule, group: Mapping[str, Any]) -> ValueError | None:
+    try:
+        rule._check_options(group)
+    except ValueError as error:
+        return error
+    return None
+
+
+def warn_of_overrides(
+    groups: Sequence[Mapping[str, Any]], loaded: Sequence[Mapping[str, Any]]
+) -> None:
+    """torch's options are expected to come from the checkpoint. Ours change how training works."""
+    changes = {
+        f"{name}={options.get(new, name)!r} in place of {old[name]!r}": None
+        for old, new in zip(groups, loaded, strict=True)
+        for name in options.FEATURES
+        if options.is_set(old, name) and not options.same(old[name], options.get(new, name))
+    }
+    if changes:
+        warnings.warn(
+            f"The state dict sets {', '.join(changes)}. To keep your own value, set it in "
+            "optimizer.param_groups after loading.",
+            stacklevel=1,
+        )
+
+
+def skipped_steps(state_dict: Mapping[str, Any]) -> int:
+    groups = state_dict["param_groups"]
+    count = groups[0].get(SKIPPED_STEPS, 0) if groups else 0
+    count = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
+    if not (isinstance(count, int | float) and 0 <= count < 2**31 and count == int(count)):
+        raise ValueError(f"{SKIPPED_STEPS} in the state dict must be a count, not {count!r}")
+    return int(count)
+
+
+def check_keys(saved: Mapping[Any, Any], keys: Sequence[Any]) -> None:
+    """Raises if state that is meant for parameters would reach none."""
+    known = set(keys)
+    strays = [key for key in saved if key not in known]
+    if misspelled := [key for key in strays if key in map(str, known)]:
+        raise ValueError(
+            f"The state dict's keys {misspelled} are text, but its groups list numbers"
+        )
+    per_parameter = [
+        key
+        for key in strays
+        if isinstance(saved[key], Mapping)
+        and any(isinstance(value, Tensor) for value in saved[key].values())
+    ]
+    if per_parameter and known.isdisjoint(saved):
+        raise ValueError(
+            f"None of the state dict's keys, such as {per_parameter[0]!r}, is a parameter of its "
+            "groups, so all of its state would be lost"
+        )
+
+
+def check_state(batches: Sequence[Batch]) -> None:
+    """Raises unless training can go on from the drafts."""
+    unrecognised, recognised = None, False
     for batch in batches:
+        needed = [key for key in batch.program.initial if key not in STATE_KEYS]
         for member in batch.members:
-            held = slots(current.get(member.param, {}))
-            for key, value in member.state.items():
-                if key not in batch.program.initial:
-                    member.state[key] = _copy_extra(value, member.param)
-                elif not isinstance(value, Tensor) or value is held.get(key):
-                    pass  # torch.distributed.checkpoint loads into the tensors that we gave it.
-                elif is_xla(value):
-                    # On XLA a copy shares the buffer, which the original's next step donates.
-                    from_xla.append((member.state, key))
-                elif not is_xla(member.param):  # An upload is a copy.
-                    member.state[key] = _copy_to(value, member.param.device)
-    copies = xla_runtime.download([state[key] for state, key in from_xla])
-    for (state, key), value in zip(from_xla, copies, strict=True):
-        state[key] = value.detach()
+            missing = [key for key in needed if key not in member.draft]
+            if missing and missing != needed:
+                raise ValueError(f"The state of {member.label} lacks {missing[0]!r}")
+            if missing and member.draft.keys() - STATE_KEYS:
+                found = list(member.draft)
+                unrecognised = f"The state of {member.label} has {found}, but none of {needed}"
+            recognised |= bool(needed) and not missing
+        for key, node in batch.program.scalars.items():
+            members = [m for m in batch.members if has_data(m.draft.get(key))]
+            values = counts.read([member.draft[key] for member in members])
+            for member, value in zip(members, values, strict=True):
+                if node.kind is Kind.INT and not 0 <= value < math.inf:
+                    raise ValueError(f"State {key!r} of {member.label} is {value}, not a count")
+    # On its own, such a state may be a wrapper's, for a parameter that has yet to be stepped.
+    if unrecognised and not recognised:
+        raise ValueError(unrecognised)
 
 
-def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.detach().to(device if tensor.ndim else tensor.device, copy=True)
+def adopt(batch: Batch, current: Mapping[Tensor, Any]) -> None:
+    """Brings the checkpoint's values in the drafts into the form that this optimizer keeps.
+
+    As in torch, a tensor that has that form is shared with the checkpoint. XLA gets copies, which
+    can be packed, of all but the tensors that the optimizer already holds.
+    """
+    program, from_xla = batch.program, []
+    for member in batch.members:
+        param, draft, held = member.param, member.draft, current.get(member.param, {})
+        for key, value in draft.items():
+            if key not in program.initial:
+                draft[key] = extra_entry(value, param)
+            elif not isinstance(value, Tensor) or (is_xla(value) and value is held.get(key)):
+                pass  # torch.distributed.checkpoint loads into the tensors that we gave it.
+            elif is_xla(value):
+                from_xla.append((draft, key))
+            elif key in program.tensors:
+                draft[key] = _laid_out_like(value, param, batch.state_dtypes[key])
+            elif has_data(value):
+                draft[key] = _scalar(value, batch, held.get(key))
+    tensors = [draft[key] for draft, key in from_xla]
+    xla_packs.compute_rows(tensors)
+    xla_runtime.launch_if_pending(tensors)
+    for (draft, key), value in zip(from_xla, xla_runtime.download(tensors), strict=True):
+        draft[key] = value.item() if key in program.scalars else value.detach()
 
 
-def _copy_extra(value: Any, param: Tensor) -> Any:
+def _scalar(value: Tensor, batch: Batch, held: Any) -> Tensor | float:
+    """A number, unless the tensor can stay."""
+    if batch.device.type == "xla":
+        return value if value is held else value.item()
+    home = batch.device if batch.program.scalars_on_device else torch.device("cpu")
+    is_full = value.dtype is torch.float32 and value.item() >= counts.FLOAT32_COUNTS_TO // 2
+    stays = value.device == home and value.dtype in (torch.float32, torch.float64) and not is_full
+    return value if stays else value.item()
+
+
+def _laid_out_like(tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
+    """Fused kernels walk the parameter and its state through memory together."""
+    if is_xla(param) or tensor.layout is not torch.strided or tensor.shape != param.shape:
+        return tensor
+    if is_plain(param) and tensor.stride() != param.stride():
+        like_param = torch.empty_like(param.detach(), dtype=dtype)
+        if like_param.stride() != tensor.stride():
+            return like_param.copy_(tensor)
+    return tensor
+
+
+def extra_entry(value: Any, param: Tensor) -> Any:
     """An entry that the rule does not use is kept, on the parameter's device as in torch."""
-    if not isinstance(value, Tensor):
-        return copy.deepcopy(value)
-    return _copy_to(value.cpu() if is_xla(value) else value, param.device)
+
+    def moved(tensor: Tensor) -> Tensor:
+        if is_xla(param) and tensor.ndim:
+            return tensor.detach().cpu().to(param.device)
+        return tensor.to(param.device) if tensor.ndim else tensor
+
+    return tree_map_only(Tensor, moved, value)

@@ -53,7 +53,7 @@ _TORCH_TAKING_NUMBERS: dict[str, Callable[..., Any]] = {
 }
 _TORCH: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in (*_FUNCTIONS, "sign", "where", "lerp")},
-    "int": lambda x: x.to(torch.int32),
+    "int": lambda x: x.to(torch.int64),
     "binade": lambda x: (x.view(torch.int32) & FLOAT32_EXPONENT_MASK).view(torch.float32),
     "transpose": lambda x: x.T,
 }
@@ -65,17 +65,19 @@ def on_host(nodes: Iterable[Node], values: dict[Node, Any]) -> None:
         for node in nodes:
             if node.op == "const":
                 values[node] = (np.bool_ if node.kind is Kind.BOOL else np.float64)(node.attr)
+            elif node.op == "mask":
+                values[node] = (np.int64(values[node.args[0]]) & node.attr).astype(np.float64)
             else:
                 values[node] = _HOST[node.op](*[values[arg] for arg in node.args])
 
 
 def as_python(node: Node, value: Any) -> Any:
     """A host result as the Python number that torch's ops expect for this node."""
-    return {Kind.BOOL: bool, Kind.INT: int, Kind.FLOAT: float}[node.kind](value)
+    return {Kind.BOOL: bool, Kind.FLOAT: float}.get(node.kind, int)(value)
 
 
 def torch_dtype(kind: Kind, dtype: torch.dtype) -> torch.dtype:
-    return torch.bool if kind is Kind.BOOL else torch.int32 if kind is Kind.INT else dtype
+    return {Kind.BOOL: torch.bool, Kind.INT: torch.int64, Kind.BITS: torch.int32}.get(kind, dtype)
 
 
 def on_torch(node: Node, args: list[Any], like: Tensor, dtype: torch.dtype) -> Any:
@@ -101,6 +103,8 @@ def on_torch(node: Node, args: list[Any], like: Tensor, dtype: torch.dtype) -> A
     x = tensors[0]
     if op == "float":
         return x.to(dtype)
+    if op == "mask":
+        return (x & node.attr).to(torch.int32)
     if op == "shr":
         # Not `>>`, which DTensor takes for an in-place op and silently skips.
         return torch.bitwise_right_shift(x, node.attr) & ((1 << (32 - node.attr)) - 1)

@@ -14,7 +14,7 @@ from xla_optim.tracing import rounding
 MASTER = "master_weight"
 COMPENSATION = "kahan_compensation"
 ROUNDING_STEP = "rounding_step"
-STATE_KEYS = (MASTER, COMPENSATION, ROUNDING_STEP)
+STATE_KEYS = frozenset({MASTER, COMPENSATION, ROUNDING_STEP})
 
 
 @dataclass(frozen=True)

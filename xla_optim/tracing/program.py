@@ -35,6 +35,7 @@ class Program:
     new_param: Node
     new_scalars: dict[str, Node]
     new_tensors: dict[str, Node]
+    new_grad: Node | None
     multiplier: Node | None
     skip: Node | None
 
@@ -56,7 +57,9 @@ class Program:
 
     @functools.cached_property
     def outputs(self) -> tuple[Node, ...]:
-        return (self.new_param, *self.new_tensors.values())
+        """The new parameter, its state and, if that is written too, its gradient."""
+        new_grad = () if self.new_grad is None else (self.new_grad,)
+        return (self.new_param, *self.new_tensors.values(), *new_grad)
 
     @functools.cached_property
     def coefficients(self) -> tuple[Node, ...]:
@@ -130,7 +133,7 @@ def _record(
     precision = Precision.of(options, dtype)
     stages = Stages(rule, options, precision)
     param, grad = (leaf(name, None, Kind.FLOAT, Level.TENSOR, dims) for name in ("param", "grad"))
-    index = leaf("index", None, Kind.INT, Level.TENSOR, dims)
+    index = leaf("index", None, Kind.BITS, Level.TENSOR, dims)
 
     initial = {key: as_node(value) for key, value in stages.init(param).items()}
     state: dict[str, Value] = {}
@@ -161,6 +164,7 @@ def _record(
         new_param=new_param.node,
         new_scalars={key: new[key].node for key in scalars},
         new_tensors={key: new[key].node for key in tensors},
+        new_grad=None if stages.unscale is None else (grad * stages.unscale).node,
         multiplier=None if stages.multiplier is None else stages.multiplier.node,
         skip=None if stages.skip is None else stages.skip.node,
     )

@@ -6,7 +6,7 @@ It is spelled out in arithmetic because XLA and inductor delete a cast to bfloat
 import torch
 
 from xla_optim import ops
-from xla_optim.graph import Operand, Value, apply
+from xla_optim.graph import Operand, Value, apply, bits_of
 
 _NOISE_BITS = 24
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny  # XLA flushes anything smaller to zero.
@@ -22,12 +22,18 @@ def nearest(x: Value, dtype: torch.dtype) -> Value:
 def stochastic(x: Value, dtype: torch.dtype, noise: Value) -> Value:
     """One of the two neighbours of `x` in `dtype`, such that the expected result is `x`."""
     spacing, below, fraction = _locate(x, dtype)
-    return _finish(x, spacing, below, noise < fraction)
+    rounded = _finish(x, spacing, below, noise < fraction)
+    if dtype is not torch.float16:
+        return rounded
+    # Just above the largest number, to nearest is finite and one of the neighbours is not.
+    return ops.where(abs(x) > torch.finfo(dtype).max, x, rounded)
 
 
 def random_bits(index: Value, step: Value) -> Value:
     """32 bits that depend only on an element's index and the step."""
-    return _mix(apply("xor", _mix(index), step))
+    # In two parts, since coefficients travel as floats.
+    low, high = bits_of(step, 0xFFFFFF), bits_of(step, 0x7F000000)
+    return _mix(apply("xor", apply("xor", _mix(index), low), high))
 
 
 def uniform(bits: Value, stream: int) -> Value:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from xla_optim.graph import Kind, Level, Value, leaf
+from xla_optim.options import FLAGS
+from xla_optim.rule import UNTRACEABLE
 
 Number: TypeAlias = float | Tensor
 Structure: TypeAlias = tuple[tuple[str, Any], ...]
@@ -28,14 +30,15 @@ class Settings(NamedTuple):
 
 
 # Users pass 0 and 1 for these as well as booleans.
-_FLAGS = frozenset({"maximize", "foreach", "fused", "capturable", "differentiable"})
+_FLAGS = frozenset(FLAGS)
+_LONGEST_TUPLE = 8  # A tensor of up to so many numbers, such as `betas`, is a tuple of them.
 
 
 def read(options: Mapping[str, Any], static: Sequence[str]) -> Settings:
     found: list[Number] = []
     keep_tensors = bool(options.get("differentiable"))
 
-    def describe(name: str, value: Any) -> Any:
+    def describe(value: Any) -> Any:
         if value is None or isinstance(value, bool | str | torch.dtype):
             return value
         if isinstance(value, float | int | numbers.Real):
@@ -43,18 +46,19 @@ def read(options: Mapping[str, Any], static: Sequence[str]) -> Settings:
             return Slot.HOST
         if isinstance(value, Tensor):
             if value.numel() != 1:
-                raise ValueError(f"Tensor {name} must be 1-element")
+                is_few = value.ndim == 1 and len(value) <= _LONGEST_TUPLE
+                return tuple([describe(item) for item in value]) if is_few else UNTRACEABLE
             on_host = value.is_cpu and not keep_tensors
             found.append(value.item() if on_host else value)
             return Slot.HOST if on_host else Slot.DEVICE
         if isinstance(value, np.ndarray | np.generic):
-            return describe(name, value.tolist())
+            return describe(value.tolist())
         if isinstance(value, Sequence):
-            return tuple([describe(name, item) for item in value])
-        return _frozen(name, value)
+            return tuple([describe(item) for item in value])
+        return _frozen(value)
 
     structure = [
-        (name, _frozen(name, value) if name in _FLAGS or name in static else describe(name, value))
+        (name, _frozen(value) if name in _FLAGS or name in static else describe(value))
         for name, value in options.items()
     ]
     return Settings(tuple(structure), found)
@@ -84,13 +88,11 @@ def _substitute(part: Any, replace: Callable[[Slot], Any]) -> Any:
     return replace(part) if isinstance(part, Slot) else part
 
 
-def _frozen(name: str, value: Any) -> Any:
+def _frozen(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return tuple([_frozen(name, item) for item in value])
+        return tuple([_frozen(item) for item in value])
     try:
         hash(value)
     except TypeError:
-        raise TypeError(
-            f"Option {name!r} must be a number, a flag or a tuple of those, not {value!r}"
-        ) from None
+        return UNTRACEABLE
     return value

@@ -1,5 +1,6 @@
 """Wraps a rule in the features: unscale, clip, widen, rule, round, keep if skipped."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,8 @@ class Stages:
         self._rule, self._precision = rule, precision
         self._hyper = Hyper({**options, "_dtype": precision.effective_dtype})
         self._maximize = options.get("maximize")
-        self.multiplier = _grad_multiplier(options)
+        self.unscale: Value | None = 1 / options[GRAD_SCALE] if GRAD_SCALE in options else None
+        self.multiplier = _grad_multiplier(options, self.unscale)
         self.skip: Value | None = options[SKIP] != 0 if SKIP in options else None
 
     def init(self, param: Value) -> dict[str, Operand]:
@@ -75,9 +77,10 @@ def _like(old: Value, operand: Operand, subject: str) -> Value:
     return new if fits else ops.full_like(old, new)
 
 
-def _grad_multiplier(options: Mapping[str, Any]) -> Value | None:
-    multiplier: Value | None = 1 / options[GRAD_SCALE] if GRAD_SCALE in options else None
+def _grad_multiplier(options: Mapping[str, Any], multiplier: Value | None) -> Value | None:
     if GRAD_NORM in options:
-        clip = ops.minimum(options["max_grad_norm"] / (options[GRAD_NORM] + _CLIP_EPSILON), 1.0)
+        limit = options["max_grad_norm"]
+        clip = ops.minimum(limit / (options[GRAD_NORM] + _CLIP_EPSILON), 1.0)
+        clip = ops.where(limit == math.inf, 1.0, clip)
         multiplier = clip if multiplier is None else multiplier * clip
     return multiplier

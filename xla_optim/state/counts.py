@@ -1,0 +1,65 @@
+"""Scalar state. It is float32 as in torch, until a count would stop counting."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim import xla_runtime
+from xla_optim.backends import xla_packs
+from xla_optim.tensors import is_xla
+
+FLOAT32_COUNTS_TO = 2**24
+# Counts on a device are looked at this often, and widened once they are halfway to the limit.
+STEPS_BETWEEN_AUDITS = FLOAT32_COUNTS_TO // 4
+
+
+def dtype_for(
+    values: Sequence[float], *, is_counter: bool, device: torch.device | None
+) -> torch.dtype:
+    """`device` is None for scalars that the host computes."""
+    ordinary = torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
+    if not is_counter:
+        return ordinary
+    if device is None:
+        return torch.float64 if max(values) >= FLOAT32_COUNTS_TO else ordinary
+    is_narrowed = device.type == "xla" and xla_runtime.narrows_float32()
+    return torch.int64 if is_narrowed or max(values) >= FLOAT32_COUNTS_TO // 2 else ordinary
+
+
+def read(entries: Sequence[Any]) -> list[Any]:
+    """Scalars as Python numbers, with one transfer from XLA. None stays None."""
+    on_xla = [entry for entry in entries if isinstance(entry, Tensor) and is_xla(entry)]
+    xla_packs.compute_rows(on_xla)
+    xla_runtime.launch_if_pending(on_xla)
+    downloaded = dict(zip(map(id, on_xla), xla_runtime.download(on_xla), strict=True))
+    found = (downloaded.get(id(entry), entry) for entry in entries)
+    return [x if x is None else float(x.item() if isinstance(x, Tensor) else x) for x in found]
+
+
+def widen_on_device(states: Sequence[dict[str, Any]], key: str) -> None:
+    """Hands large float32 counts back as numbers, which the next step places anew."""
+    narrow = [state for state in states if state[key].dtype is torch.float32]
+    values = read([state[key] for state in narrow])
+    if max(values, default=0) >= FLOAT32_COUNTS_TO // 2:
+        for state, value in zip(narrow, values, strict=True):
+            state[key] = value
+
+
+def bring_home(state: Mapping[Any, Any]) -> None:
+    """Puts an unpickled optimizer's counts on the host, from where a step packs them again.
+
+    Unpickled on XLA, equal numbers share one buffer. Release 0.1.0 kept them as int32.
+    """
+    found = [
+        (entries, key)
+        for entries in state.values()
+        if isinstance(entries, dict)
+        for key in ("step", "rounding_step")
+        if isinstance(x := entries.get(key), Tensor) and (is_xla(x) or x.dtype is torch.int32)
+    ]
+    values = read([entries[key] for entries, key in found])
+    for (entries, key), value in zip(found, values, strict=True):
+        dtype = dtype_for([value], is_counter=True, device=None)
+        entries[key] = torch.tensor(value, dtype=dtype, device="cpu")

@@ -59,6 +59,11 @@ struct Float16 {
   }
 };
 
+inline float round_to_bfloat16(float x) { return BFloat16::load(BFloat16::store(x)); }
+inline float round_to_float16(float x) { return Float16::load(Float16::store(x)); }
+inline float round_to_float32(float x) { return x; }
+inline double round_to_float64(double x) { return x; }
+
 // Below this many elements for each thread, waking a thread costs more than it saves.
 constexpr int64_t kElementsPerThread = 16384;
 

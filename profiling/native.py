@@ -149,7 +149,9 @@ def main():
     parser.add_argument("names", nargs="*", default=list(optimizers.BY_NAME), metavar="OPTIMIZER")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--tests", action="store_true", help="run tests/test_cuda.py first")
+    parser.add_argument(
+        "--tests", action="store_true", help="run tests/backends/test_cuda.py first"
+    )
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         print("skipped: no CUDA GPU on this machine")
@@ -158,7 +160,7 @@ def main():
     if args.tests:
         root = Path(__file__).parents[1]
         status = subprocess.call(
-            [sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"], cwd=root
+            [sys.executable, "-m", "pytest", "-q", "tests/backends/test_cuda.py"], cwd=root
         )
     hardware = (
         torch.cuda.get_device_name()

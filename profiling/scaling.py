@@ -8,14 +8,14 @@ import torch
 import torch_xla
 
 import xla_optim
-from xla_optim import xla_runtime
-from xla_optim.backends import xla_computation
+from xla_optim.backends.xla import computation
+from xla_optim.compat import xla_runtime
 
 FIRST_STEPS = 5
 
 
 def new_optimizer(count):
-    xla_computation._build.cache_clear()
+    computation._build.cache_clear()
     shapes = [(16, 16), (16,)] * (count // 2)
     return xla_optim.Adam([torch.randn(shape).to("xla").requires_grad_() for shape in shapes])
 

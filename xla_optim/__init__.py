@@ -1,8 +1,11 @@
 """Drop-in PyTorch optimizers that trace in milliseconds on XLA."""
 
+import importlib
 import warnings
+from typing import TYPE_CHECKING, Any
 
-from xla_optim import config, ops, shim, xla_runtime
+from xla_optim import config, ops, shim
+from xla_optim.compat import xla_runtime
 from xla_optim.conversion import convert
 from xla_optim.optimizer import Optimizer
 from xla_optim.optimizers.adadelta import Adadelta
@@ -19,9 +22,11 @@ from xla_optim.optimizers.radam import RAdam
 from xla_optim.optimizers.rmsprop import RMSprop
 from xla_optim.optimizers.rprop import Rprop
 from xla_optim.optimizers.sgd import SGD
-from xla_optim.profiler import profile, watch, watch_every_optimizer
 from xla_optim.rule import Rule
 from xla_optim.shim import skip_meta_reference
+
+if TYPE_CHECKING:
+    from xla_optim.profiler import profile, watch
 
 __all__ = [
     "ASGD",
@@ -53,4 +58,12 @@ if _mismatch := xla_runtime.version_mismatch():
     warnings.warn(_mismatch, stacklevel=2)
 shim.apply_environment()
 if config.watch():
-    watch_every_optimizer()
+    importlib.import_module("xla_optim.profiler").watch_every_optimizer()
+
+
+def __getattr__(name: str) -> Any:
+    """The profiler is imported on first use."""
+    if name not in ("profile", "watch", "profiler"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    profiler = importlib.import_module("xla_optim.profiler")
+    return profiler if name == "profiler" else getattr(profiler, name)

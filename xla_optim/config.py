@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 
 BACKENDS = ("xla", "aten", "kernel", "foreach", "tensor")
 
@@ -79,8 +80,8 @@ def build_settings() -> tuple[str | None, ...]:
 
 def torch_release() -> tuple[int, int]:
     """torch's major and minor version, on which the meaning of some settings depends."""
-    major, minor = torch.__version__.split(".")[:2]
-    return int(major), int(minor)
+    version = Version(torch.__version__)
+    return version.major, version.minor
 
 
 def settings() -> dict[str, str]:

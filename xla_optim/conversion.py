@@ -6,8 +6,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from xla_optim import optimizers
+from xla_optim.compat.tensors import is_xla
 from xla_optim.optimizer import Optimizer
-from xla_optim.tensors import is_xla
 
 _NOT_OFFERED = {
     "LBFGS": "its line search and stopping tests read values back and loop on them",

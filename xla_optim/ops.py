@@ -5,7 +5,8 @@ Each takes the rule's values or Python numbers, and broadcasts as torch does.
 
 import torch
 
-from xla_optim.graph import Level, Operand, Value, apply, broadcast, tensor_op
+from xla_optim.ir.graph import Level, Operand, Value, apply, broadcast, tensor_op
+from xla_optim.ir.primitives import Op
 
 __all__ = [
     "addmm",
@@ -30,44 +31,44 @@ __all__ = [
 
 
 def sqrt(x: Operand) -> Value:
-    return apply("sqrt", x)
+    return apply(Op.SQRT, x)
 
 
 def exp(x: Operand) -> Value:
-    return apply("exp", x)
+    return apply(Op.EXP, x)
 
 
 def expm1(x: Operand) -> Value:
-    return apply("expm1", x)
+    return apply(Op.EXPM1, x)
 
 
 def log(x: Operand) -> Value:
-    return apply("log", x)
+    return apply(Op.LOG, x)
 
 
 def sign(x: Operand) -> Value:
     """-1, 0 or 1. As in torch, the sign of NaN is 0."""
-    return apply("sign", x)
+    return apply(Op.SIGN, x)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
     """The larger of the two, or NaN if either is."""
-    return apply("maximum", a, b)
+    return apply(Op.MAXIMUM, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
     """The smaller of the two, or NaN if either is."""
-    return apply("minimum", a, b)
+    return apply(Op.MINIMUM, a, b)
 
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
     """The one way to decide on a value. A NaN in the branch not taken has no effect."""
-    return apply("where", condition, if_true, if_false)
+    return apply(Op.WHERE, condition, if_true, if_false)
 
 
 def lerp(start: Operand, end: Operand, weight: Operand) -> Value:
     """``start + weight * (end - start)``, exact at both ends."""
-    return apply("lerp", start, end, weight)
+    return apply(Op.LERP, start, end, weight)
 
 
 def bias_correction(beta: Operand, step: Operand) -> Value:
@@ -76,7 +77,7 @@ def bias_correction(beta: Operand, step: Operand) -> Value:
 
 
 def full_like(x: Value, fill: Operand) -> Value:
-    return tensor_op("full", [fill], x.node.dims)
+    return tensor_op(Op.FULL, [fill], x.node.dims)
 
 
 def zeros_like(x: Value) -> Value:
@@ -84,12 +85,12 @@ def zeros_like(x: Value) -> Value:
 
 
 def zeros(shape: tuple[int, ...]) -> Value:
-    return tensor_op("full", [0.0], tuple(shape))
+    return tensor_op(Op.FULL, [0.0], tuple(shape))
 
 
 def sum(x: Value, dim: int | None = None) -> Value:
     """The sum of everything, or along `dim`, which stays with size 1."""
-    return _reduce("sum", x, dim)
+    return _reduce(Op.SUM, x, dim)
 
 
 def mean(x: Value, dim: int | None = None) -> Value:
@@ -98,12 +99,12 @@ def mean(x: Value, dim: int | None = None) -> Value:
 
 def norm(x: Value, dim: int | None = None) -> Value:
     """The Euclidean norm of everything, or along `dim`, which stays with size 1."""
-    return _reduce("norm", x, dim)
+    return _reduce(Op.NORM, x, dim)
 
 
 def matmul(a: Value, b: Value, *, dtype: torch.dtype | None = None) -> Value:
     """The product of two matrices. With `dtype`, operands and result are rounded to it."""
-    return tensor_op("matmul", [a, b], _product_shape(a, b), dtype)
+    return tensor_op(Op.MATMUL, [a, b], _product_shape(a, b), dtype)
 
 
 def addmm(
@@ -113,7 +114,7 @@ def addmm(
     dims = _product_shape(a, b)
     if broadcast(x.shape, dims) != dims:
         raise ValueError(f"addmm cannot add shape {x.shape} to a product of shape {dims}")
-    return tensor_op("addmm", [x, a, b, beta, alpha], dims, dtype)
+    return tensor_op(Op.ADDMM, [x, a, b, beta, alpha], dims, dtype)
 
 
 def _product_shape(a: Value, b: Value) -> tuple[int, int]:
@@ -122,13 +123,13 @@ def _product_shape(a: Value, b: Value) -> tuple[int, int]:
     return a.shape[0], b.shape[1]
 
 
-def _reduce(op: str, x: Value, dim: int | None) -> Value:
+def _reduce(op: Op, x: Value, dim: int | None) -> Value:
     if x.node.level is not Level.TENSOR:
-        raise TypeError(f"{op} takes a tensor, not a number")
-    shape = x.shape
+        raise TypeError(f"{op.name.lower()} takes a tensor, not a number")
     if dim is None:
         return tensor_op(op, [x], ())
+    shape = x.shape
     if not -len(shape) <= dim < len(shape):
-        raise IndexError(f"{op} got dim={dim} for shape {shape}")
+        raise IndexError(f"{op.name.lower()} got dim={dim} for shape {shape}")
     dim %= len(shape)
-    return tensor_op(op, [x], (*shape[:dim], 1, *shape[dim + 1 :]), dim)
+    return tensor_op(op, [x], (*shape[:dim], 1, *shape[dim + 1 :]), (dim,))

@@ -6,7 +6,7 @@ functions, and nothing of ours goes through a public name on the instance.
 
 import functools
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
@@ -14,13 +14,22 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from xla_optim import batching, config, options, step_hooks, xla_runtime
-from xla_optim.backends import compiled
+from xla_optim import config, options
+from xla_optim.backends.eager import compiled
+from xla_optim.backends.platforms import platform_of
+from xla_optim.compat import step_hooks
+from xla_optim.engine import loading
+from xla_optim.engine.groups import Recipe, entries
+from xla_optim.engine.stepper import Stepper
 from xla_optim.rule import Rule
-from xla_optim.state import checkpoint, counts
-from xla_optim.stepper import Stepper, store_batches
+from xla_optim.state import checkpoint, counts, placement
+from xla_optim.state.shared import Shared
+from xla_optim.transforms.clip import GRAD_NORM
+from xla_optim.transforms.skip import FOUND_INF, SKIPPED_STEPS
+from xla_optim.transforms.unscale import GRAD_SCALE
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+_PICKLED = "_xla_optim"
 _T = TypeVar("_T")
 
 
@@ -59,11 +68,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
         merged = options.merge(type(self).__name__, defaults, keywords)
-        self._xla_optim_stepper = stepper = Stepper(type(self).__name__, _rule_of(self), merged)
-        stepper.rule._check_options(merged)
+        asked = frozenset(name for name in options.OPT_IN if options.is_set(keywords, name))
+        recipe = Recipe(type(self).__name__, _rule_of(self), merged, asked)
+        recipe.rule._check_options(merged)
+        self._xla_optim_stepper = Stepper(recipe)
         # By name: next in line may be torch's class of the same name, which has its own signature.
         torch.optim.Optimizer.__init__(self, params, merged)
-        _note_skipped(self.param_groups, 0)
+        self._xla_optim_stepper.shared.note_counts(self.param_groups)
 
     def step(
         self, closure: Callable[[], Any] | None = None, found_inf: Tensor | None = None
@@ -86,24 +97,26 @@ class Optimizer(torch.optim.Optimizer):
     @_assignable_property
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm before clipping, on the device. Needs `max_grad_norm`."""
-        return self._xla_optim_stepper.grad_norm
+        return self._xla_optim_stepper.reports.get(GRAD_NORM)
 
     @_assignable_property
     def skipped_steps(self) -> Tensor:
         """How many steps `skip_nonfinite` or `found_inf` have skipped, on the device."""
         stepper = self._xla_optim_stepper
-        if stepper.skipped is not None and stepper.plan is not None:
-            return stepper.skipped
-        devices = (entry.param.device for entry in batching.entries(self.param_groups))
-        return stepper.skipped_on(next(devices, torch.device("cpu")))
+        devices = (entry.param.device for entry in entries(self.param_groups))
+        is_known = stepper.plan is not None and stepper.plan.batches
+        device = stepper.plan.device if stepper.plan and is_known else next(devices, None)
+        return stepper.shared.counter(SKIPPED_STEPS, device or torch.device("cpu"))
 
     def backends(self) -> list[BackendChoice]:
         """The back ends of the last step, or before it the ones that the next would choose."""
-        counts: dict[BackendChoice, int] = {}
-        for b in _stepper(self).expected_batches(self.param_groups, self.state):
-            choice = BackendChoice(b.group, b.device, b.dtype, 0, b.backend, b.reason)
-            counts[choice] = counts.get(choice, 0) + len(b.members)
-        return [choice._replace(params=count) for choice, count in counts.items()]
+        found = Counter(
+            BackendChoice(member.group, b.device, b.dtype, 0, b.backend, b.reason)
+            for b in _stepper(self).expected_batches(self.param_groups, self.state)
+            for member in b.members
+        )
+        by_group = sorted(found, key=lambda choice: choice.group)
+        return [choice._replace(params=found[choice]) for choice in by_group]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         names = _split_off_names(param_group, self.param_groups)
@@ -111,7 +124,7 @@ class Optimizer(torch.optim.Optimizer):
             options.inherit_whole_optimizer(self.param_groups[0], param_group)
         super().add_param_group(param_group)
         try:
-            _stepper(self).check_group(param_group, len(self.param_groups) - 1)
+            _stepper(self).recipe.check_group(param_group, len(self.param_groups) - 1)
             options.check_agreement([self.param_groups[0], param_group])
         except Exception:
             self.param_groups.pop()
@@ -120,7 +133,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         # accelerate swaps a group's parameters, and leaves the state of the old ones behind.
-        current = {id(entry.param) for entry in batching.entries(self.param_groups)}
+        current = {id(entry.param) for entry in entries(self.param_groups)}
         whole = self.state
         strays = [key for key in whole if isinstance(key, Tensor) and id(key) not in current]
 
@@ -148,19 +161,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but state keeps its dtype and sharding, and a misfit changes nothing."""
-        stepper, skipped = _stepper(self), []
+        stepper, shared = _stepper(self), []
 
         def convert(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            groups = checkpoint.merge_groups(stepper.rule, self.defaults, self.param_groups, given)
-            skipped.append(checkpoint.skipped_steps(given))
-            state = _loaded_state(self, groups, given["state"])
-            checkpoint.warn_of_overrides(self.param_groups, groups)
-            _note_skipped(groups, skipped[0])
+            loaded = loading.load(stepper, self.param_groups, self.state, given)
+            shared.append(loaded.shared)
             # torch installs state as it is under a key that the groups do not list.
-            return {"state": state, "param_groups": groups}
+            return {"state": loaded.state, "param_groups": loaded.groups}
 
         def finish(_: torch.optim.Optimizer) -> None:
-            stepper.skipped = torch.tensor(skipped[0], dtype=torch.int32, device="cpu")
+            stepper.restart(shared[0])
 
         # Between the user's own hooks.
         with (
@@ -170,21 +180,27 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_skipped": self._xla_optim_stepper.skipped}
+        stepper = self._xla_optim_stepper
+        own = {"asked": sorted(stepper.recipe.asked), **vars(stepper.shared)}
+        return {**super().__getstate__(), _PICKLED: own}
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         checkpoint.make_readable(self.state)  # Not in `__getstate__`, which runs on every step.
         return super().__reduce_ex__(protocol)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        plain = {key: x for key, x in state.items() if key != "_skipped"}
+        plain = {key: x for key, x in state.items() if key not in (_PICKLED, "_skipped")}
         torch.optim.Optimizer.__setstate__(self, plain)
-        if not hasattr(self, "_xla_optim_stepper"):
-            self._xla_optim_stepper = Stepper(type(self).__name__, _rule_of(self), self.defaults)
-        self._xla_optim_stepper.reset()
-        if "_skipped" in state:
-            self._xla_optim_stepper.skipped = state["_skipped"]
-            counts.bring_home(self.state)
+        if hasattr(self, "_xla_optim_stepper") and len(plain) == len(state):
+            return  # `load_state_dict` comes through here too.
+        own = dict(state.get(_PICKLED, {}))
+        asked = frozenset(own.pop("asked", ()))
+        stepper = Stepper(Recipe(type(self).__name__, _rule_of(self), self.defaults, asked))
+        stepper.restart(Shared(**own))
+        if (skipped := state.get("_skipped")) is not None:  # Format 1.
+            stepper.shared.counters[SKIPPED_STEPS] = skipped
+        self._xla_optim_stepper = stepper
+        counts.bring_home(self.state)
 
     @_assignable_property
     def _step_supports_amp_scaling(self) -> bool:
@@ -198,13 +214,8 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
-    chosen = [
-        entry
-        for entry in batching.entries(optimizer.param_groups)
-        if wanted(entry.param) and not torch.nn.parameter.is_lazy(entry.param)
-    ]
-    batches, read = _stepper(optimizer).batches(optimizer.param_groups, optimizer.state, chosen)
-    store_batches(batches, read, optimizer.state, for_step=False)
+    batches, read = _stepper(optimizer).batches(optimizer.param_groups, optimizer.state, wanted)
+    placement.store(batches, read, optimizer.state, for_step=False)
 
 
 def _rule_of(optimizer: Optimizer) -> Rule:
@@ -218,28 +229,25 @@ def _rule_of(optimizer: Optimizer) -> Rule:
 
 def _stepper(optimizer: Optimizer) -> Stepper:
     stepper = optimizer._xla_optim_stepper
-    stepper.defaults = optimizer.defaults  # Wrappers replace it.
+    stepper.recipe.defaults = optimizer.defaults  # Wrappers replace it.
     return stepper
 
 
 def _update(
     optimizer: Optimizer, found_inf: Tensor | None, *, compiling: bool
 ) -> list[compiled.Work]:
-    grad_scale = None
-    # torch.amp.GradScaler sets both attributes for the duration of the call.
-    if hasattr(optimizer, "found_inf") and optimizer._step_supports_amp_scaling:
-        found_inf = optimizer.found_inf if found_inf is None else found_inf
-    if hasattr(optimizer, "grad_scale") and optimizer._step_supports_amp_scaling:
-        grad_scale = optimizer.grad_scale
+    given = {GRAD_SCALE: None, FOUND_INF: found_inf}
+    for name in given:  # torch.amp.GradScaler sets both attributes for the duration of the call.
+        if (
+            given[name] is None
+            and hasattr(optimizer, name)
+            and optimizer._step_supports_amp_scaling
+        ):
+            given[name] = getattr(optimizer, name)
+    facts = {name: tensor for name, tensor in given.items() if tensor is not None}
     return _stepper(optimizer).step(
-        optimizer.param_groups, optimizer.state, grad_scale, found_inf, compiling=compiling
+        optimizer.param_groups, optimizer.state, facts, compiling=compiling
     )
-
-
-def _note_skipped(groups: list[dict[str, Any]], count: int) -> None:
-    """torch.distributed.checkpoint restores only the keys that a live group has."""
-    if groups and options.get(groups[0], "skip_nonfinite"):
-        groups[0][checkpoint.SKIPPED_STEPS] = count
 
 
 def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -248,62 +256,8 @@ def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
         for param, key in zip(group["params"], saved["params"], strict=True):
             if key in state:
-                state[key] = checkpoint.gather_factored(state[key], param)
-    count, skipped = 0, optimizer._xla_optim_stepper.skipped
-    if skipped is not None and not skipped.is_meta:
-        xla_runtime.launch_if_pending([skipped])
-        count = int(skipped.cpu())
-    _note_skipped(optimizer.param_groups, count)
-    if saved_groups and (count or options.get(saved_groups[0], "skip_nonfinite")):
-        saved_groups[0][checkpoint.SKIPPED_STEPS] = count
-
-
-def _loaded_state(
-    optimizer: Optimizer, saved_groups: list[dict[str, Any]], saved: Mapping[Any, Any]
-) -> dict[Any, Any]:
-    groups = [
-        {"param_names": own.get("param_names"), **theirs, "params": own["params"]}
-        for own, theirs in zip(optimizer.param_groups, saved_groups, strict=True)
-    ]
-    # A stepper of its own, so that a refusal leaves no trace in the one in use.
-    stepper = Stepper(type(optimizer).__name__, _stepper(optimizer).rule, optimizer.defaults)
-    for index, group in enumerate(groups):
-        _stepper(optimizer).check_group(group, index)
-    keys = [key for group in saved_groups for key in group["params"]]
-    checkpoint.check_keys(saved, keys)
-    known = set(keys)
-    state = {key: value for key, value in saved.items() if key not in known}
-    chosen, drafts = [], {}
-    for entry in batching.entries(groups):
-        own = saved.get(keys[entry.position])
-        if own is None:
-            continue
-        if not isinstance(own, Mapping):
-            raise ValueError(
-                f"The state of {entry.label} is {type(own).__name__}, not a dictionary"
-            )
-        # A lazy parameter has no shape to check yet. The first step places its state.
-        is_ready = bool(own) and not torch.nn.parameter.is_lazy(entry.param)
-        state[entry.param] = {} if is_ready else dict(own)
-        if is_ready:
-            chosen.append(entry)
-            drafts[entry.param] = dict(own)
-    batches, read = stepper.batches(groups, drafts, chosen, loading=True)
-    checkpoint.check_state(batches)
-    with torch.inference_mode(False):
-        for batch in batches:
-            checkpoint.adopt(batch, optimizer.state)
-    started = [b for b in batches if _keep_started(b, state)]
-    store_batches(started, read, state, for_step=False)
-    return state
-
-
-def _keep_started(batch: Any, state: dict[Any, Any]) -> bool:
-    """State that holds only a wrapper's entries is loaded as it is."""
-    idle = [m for m in batch.members if m.draft.keys().isdisjoint(batch.program.initial)]
-    state.update((member.param, member.draft) for member in idle)
-    batch.members = [member for member in batch.members if member not in idle]
-    return bool(batch.members)
+                state[key] = platform_of(param.device).for_saving(state[key], param)
+    optimizer._xla_optim_stepper.shared.save(optimizer.param_groups, saved_groups)
 
 
 def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, Any]:

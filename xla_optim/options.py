@@ -1,51 +1,39 @@
-"""The keyword-only options that every optimizer takes, and their checks."""
+"""The keyword-only options that every optimizer takes, and the checks that all options get."""
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from xla_optim.transforms import TRANSFORMS
+
+EXECUTION_FLAGS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 # A group holds one of these only when it is set, so that a plain group equals torch's.
-DEFAULTS: dict[str, Any] = {
-    "foreach": None,
-    "fused": None,
-    "capturable": False,
-    "differentiable": False,
-    "maximize": False,
-    "state_dtype": None,
-    "master_weights": False,
-    "rounding": "nearest",
-    "max_grad_norm": None,
-    "grad_norm_type": 2.0,
-    "skip_nonfinite": False,
+DEFAULTS: dict[str, Any] = EXECUTION_FLAGS | {
+    name: default for kind in TRANSFORMS for name, default in kind.defaults.items()
 }
-EXECUTION_FLAGS = ("foreach", "fused", "capturable", "differentiable")
-FLAGS = (*EXECUTION_FLAGS, "maximize", "master_weights", "skip_nonfinite")
-_WHOLE_OPTIMIZER = ("max_grad_norm", "grad_norm_type", "skip_nonfinite")
-FEATURES = ("state_dtype", "master_weights", "rounding", *_WHOLE_OPTIMIZER)
-_ROUNDINGS = ("nearest", "kahan", "stochastic")
-_STATE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLAGS = (*EXECUTION_FLAGS, *(name for name, x in DEFAULTS.items() if isinstance(x, bool)))
+STATIC = frozenset({*FLAGS, *(name for kind in TRANSFORMS for name in kind.static)})
+FEATURES = tuple(name for name in DEFAULTS if name not in (*EXECUTION_FLAGS, "maximize"))
+OPT_IN = tuple(name for kind in TRANSFORMS if kind.opt_in for name in kind.defaults)
+WHOLE_OPTIMIZER = tuple(
+    name for kind in TRANSFORMS if kind.whole_optimizer for name in kind.defaults
+)
 
 
 def merge(owner: str, defaults: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
     for name in extra:
         if name not in DEFAULTS:
             raise TypeError(f"{owner}.__init__() got an unexpected keyword argument {name!r}")
-    return {**defaults, **{name: x for name, x in extra.items() if not _is_default(name, x)}}
-
-
-def _is_default(name: str, value: Any) -> bool:
-    return same(value, DEFAULTS[name])
+    return {**defaults, **{name: x for name, x in extra.items() if is_set(extra, name)}}
 
 
 def same(a: Any, b: Any) -> bool:
     """Whether two values of an option are equal, as far as that shows without reading a tensor."""
-    return a is b or (
-        not isinstance(a, torch.Tensor) and not isinstance(b, torch.Tensor) and a == b
-    )
+    return a is b or (not (isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor)) and a == b)
 
 
 def get(group: Mapping[str, Any], name: str) -> Any:
@@ -53,15 +41,40 @@ def get(group: Mapping[str, Any], name: str) -> Any:
 
 
 def is_set(group: Mapping[str, Any], name: str) -> bool:
-    return not _is_default(name, get(group, name))
+    return not same(get(group, name), DEFAULTS[name])
 
 
-def check_group(defaults: Mapping[str, Any], group: Mapping[str, Any], index: int) -> None:
+def opted_in(name: str) -> str:
+    """What a program calls an option that the constructor has turned on."""
+    return f"_{name}"
+
+
+def in_force(group: Mapping[str, Any], asked: Collection[str]) -> dict[str, Any]:
+    """All of our options. One that the constructor has to ask for is otherwise the script's own."""
+    return {
+        name: default if name in OPT_IN and name not in asked else group.get(name, default)
+        for name, default in DEFAULTS.items()
+    }
+
+
+def check_group(
+    defaults: Mapping[str, Any], group: Mapping[str, Any], index: int, asked: Collection[str]
+) -> None:
     """Each option must be of its default's kind. As in torch, its value is the user's business."""
+    where, ours = f" in group {index}", in_force(group, asked)
     for name, default in defaults.items():
         if name not in DEFAULTS:
-            _check_kind(name, default, group.get(name, default), f" in group {index}")
-    check_features(group, index)
+            _check_kind(name, default, group.get(name, default), where)
+    for name in FLAGS:
+        _check_flag(name, ours[name], where)
+    for kind in TRANSFORMS:
+        kind.check(ours)
+    if ours["differentiable"]:
+        if ours["fused"]:
+            raise RuntimeError("`fused` does not support `differentiable`")
+        for name in FEATURES:
+            if is_set(ours, name):
+                raise ValueError(f"differentiable=True cannot be combined with {name}")
 
 
 def check_number(name: str, value: Any, where: str = "") -> None:
@@ -74,11 +87,10 @@ def check_number(name: str, value: Any, where: str = "") -> None:
 
 
 def _check_kind(name: str, default: Any, value: Any, where: str) -> None:
+    is_wrong = _is_number(default) and isinstance(value, str | Mapping | torch.Tensor)
     if isinstance(default, bool):
         _check_flag(name, value, where)
-    elif (name == "lr" and default is not None) or (
-        _is_number(default) and isinstance(value, str | Mapping | torch.Tensor)
-    ):
+    elif is_wrong or (name == "lr" and default is not None):
         check_number(name, value, where)
     elif isinstance(default, tuple | list) and default and all(map(_is_number, default)):
         if isinstance(value, str | numbers.Real):
@@ -96,55 +108,19 @@ def _check_flag(name: str, value: Any, where: str) -> None:
         raise TypeError(f"Option {name!r}{where} must be True or False, not {value!r}")
 
 
-def keeps_float16_state(group: Mapping[str, Any], *, divides_by_it: bool) -> bool:
-    if state_dtype := get(group, "state_dtype"):
-        return state_dtype is torch.float16
-    has_float16 = any(param.dtype is torch.float16 for param in group["params"])
-    return divides_by_it and has_float16 and not get(group, "master_weights")
-
-
-def check_features(group: Mapping[str, Any], index: int) -> None:
-    for name in FLAGS:
-        _check_flag(name, get(group, name), f" in group {index}")
-    state_dtype, rounding = get(group, "state_dtype"), get(group, "rounding")
-    max_norm, norm_type = get(group, "max_grad_norm"), get(group, "grad_norm_type")
-    if state_dtype not in _STATE_DTYPES:
-        raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, not {state_dtype!r}")
-    if rounding not in _ROUNDINGS:
-        raise ValueError(f"rounding must be one of {_ROUNDINGS}, not {rounding!r}")
-    if get(group, "master_weights") and rounding != "nearest":
-        raise ValueError(
-            f"master_weights=True and rounding={rounding!r} are two remedies for the same lost "
-            "digits. Choose one."
-        )
-    if max_norm is not None and (
-        isinstance(max_norm, bool) or not (_is_number(max_norm) and max_norm > 0)
-    ):
-        raise ValueError(f"max_grad_norm must be a positive number or None, not {max_norm!r}")
-    if norm_type not in (2, math.inf, "inf"):
-        raise ValueError(f"grad_norm_type must be 2 or inf, not {norm_type!r}")
-    if max_norm is None and norm_type != 2:
-        raise ValueError("grad_norm_type has no effect without max_grad_norm")
-    if get(group, "differentiable"):
-        if get(group, "fused"):
-            raise RuntimeError("`fused` does not support `differentiable`")
-        for name in FEATURES:
-            if not _is_default(name, get(group, name)):
-                raise ValueError(f"differentiable=True cannot be combined with {name}")
-
-
 def inherit_whole_optimizer(first: Mapping[str, Any], new: dict[str, Any]) -> None:
     """A checkpoint or a scheduler may have moved these away from the constructor's values."""
-    for name in _WHOLE_OPTIMIZER:
+    for name in WHOLE_OPTIMIZER:
         if name in first:
             new.setdefault(name, first[name])
 
 
 def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:
-    for name in _WHOLE_OPTIMIZER:
-        for group in groups[1:]:
-            first = get(groups[0], name)
-            if (value := get(group, name)) is not first and value != first:
+    for name in WHOLE_OPTIMIZER if len(groups) > 1 else ():
+        default = DEFAULTS[name]
+        first, *others = [group.get(name, default) for group in groups]
+        for value in others:
+            if value is not first and value != first:
                 raise ValueError(
                     f"{name} applies to all gradients together, so every parameter group must "
                     f"have the same value, not {first!r} and {value!r}"

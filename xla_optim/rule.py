@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from xla_optim.graph import Operand, Value
+from xla_optim.ir.graph import Operand, Value
+from xla_optim.ir.settings import Marker
 
 State: TypeAlias = Mapping[str, Value]
 NewState: TypeAlias = Mapping[str, Operand]
-
-# Stands for an option such as a dictionary, which a wrapper may keep in `defaults`.
-UNTRACEABLE = object()
 
 
 class Hyper:
@@ -20,8 +18,8 @@ class Hyper:
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.__dict__.update({key: x for key, x in options.items() if x is not UNTRACEABLE})
-        self._untraceable = [key for key, x in options.items() if x is UNTRACEABLE]
+        self._untraceable = [key for key, x in options.items() if x is Marker.UNTRACEABLE]
+        self.__dict__.update({key: x for key, x in options.items() if key not in self._untraceable})
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_untraceable", ()):

@@ -14,7 +14,7 @@ QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 def to_device(tensor, device):
     if str(device).startswith("xla"):
-        from xla_optim import xla_runtime
+        from xla_optim.compat import xla_runtime
 
         # Unlike `to`, this never turns a 0-d tensor into a constant of the graph.
         return xla_runtime.upload(tensor, xla_runtime.default_device())

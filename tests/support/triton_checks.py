@@ -5,9 +5,11 @@ import sys
 import torch
 import triton
 
-from xla_optim.backends import kernel, triton_kernel
+from xla_optim import ops
+from xla_optim.backends.fused import kernel, triton_kernel
 
 from support import cases
+from support.rules import elementwise_mix, optimizer_for
 from support.training import assert_same, backends_of, make_params, train
 
 SHAPES = [(5, 3), (0,), (1100,), ()]
@@ -21,8 +23,6 @@ FEATURES = [
 
 
 def every_primitive():
-    from test_custom_rules import elementwise_mix, ops, optimizer_for
-
     kind = optimizer_for(lambda p, g, state, hyper: (elementwise_mix(ops, p, g, hyper.lr), {}))
     return [(kind, dtype) for dtype in DTYPES[:2]]
 
@@ -31,7 +31,6 @@ def interpret():
     import os
 
     kernel.LAUNCHERS["cpu"] = triton_kernel.Launcher
-    kernel.obstacle = lambda program, device: None
     runs = [(case, dtype) for case in cases.ALL if case.elementwise for dtype in DTYPES] + FEATURES
     runs = [(case.ours, dtype) for case, dtype in runs] + every_primitive()
     for build, dtype in runs:
@@ -60,7 +59,7 @@ def compile_for(architecture):
     runs = [(case.ours, dtype) for case, dtype in runs] + every_primitive()
     for make, dtype in runs:
         optimizer = train(make(make_params([(2,)], dtype=dtype), foreach=True), 1)
-        function = triton_kernel.load(optimizer._xla_optim_stepper.plan.batches[0].program)
+        function = triton_kernel.load(optimizer._xla_optim_stepper.plan.batches[0].program.expanded)
         table = "*fp64" if dtype is torch.float64 else "*fp32"
         build(
             function, ["*i32", "*i64", "*i64", table, "constexpr"], {"BLOCK": triton_kernel.BLOCK}

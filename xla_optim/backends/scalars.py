@@ -13,12 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xla_optim.batch import Batch, Step
-from xla_optim.graph import Kind, Level, Node, schedule
-from xla_optim.state.counts import FLOAT32_COUNTS_TO
-from xla_optim.tracing import evaluate
+from xla_optim.backends.batch import Batch, Step
+from xla_optim.ir import interpreter
+from xla_optim.ir.graph import Kind, Level, Node, schedule
+from xla_optim.ir.primitives import Op
+from xla_optim.ir.program import Program
 
 Values = dict[Node, Any]
+
+FLOAT32_COUNTS_TO = 2**24
 
 _NUMPY_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -58,39 +61,54 @@ class HostColumn:
 
 
 class HostStage:
-    """Computes in float64 whatever part of `wanted` and the new scalar state the host can."""
+    """Computes in float64 whatever part of `wanted` the host can, and if it `updates`, of the new
+    scalar state.
+    """
 
-    def __init__(self, batch: Batch, step: Step, wanted: Sequence[Node]) -> None:
-        program = self._program = batch.program
-        self._batch = batch
+    def __init__(
+        self, batch: Batch, program: Program, step: Step, wanted: Sequence[Node], *, updates: bool
+    ) -> None:
+        self._batch, self._program = batch, program
+        self.order = schedule([*wanted, *(program.new_scalars.values() if updates else ())])
         self._columns = {
             key: HostColumn(step.entries(batch, key), is_counter=node.kind is Kind.INT)
             for key, node in program.scalars.items()
-            if not program.scalars_on_device
+            if not program.scalars_on_device and (updates or node in self.order)
         }
-        self.order = schedule([*wanted, *program.new_scalars.values()])
         on_host = [node for node in self.order if node.level is Level.HOST]
-        self._numbers = [node for node in on_host if node.op == "number"]
+        self._numbers = [node for node in on_host if node.op is Op.NUMBER]
+        self._facts = [node for node in on_host if node.op is Op.FACT]
         self._constants: Values = {}
-        evaluate.on_host([node for node in on_host if node.op == "const"], self._constants)
+        interpreter.on_host([node for node in on_host if node.op is Op.CONST], self._constants)
         self._computed = [node for node in on_host if node.args]
+        places = {group: place for place, group in enumerate(batch.groups)}
+        self.group_places = np.array([places[member.group] for member in batch.members])
+        self.first_of_each_group = np.unique(self.group_places, return_index=True)[1]
+        sources = schedule(program.new_scalars.values())
+        self.scalars_vary_by_group = len(places) > 1 and any(n.op is Op.NUMBER for n in sources)
 
     def fits(self, step: Step) -> bool:
         return all(x.fits(step.entries(self._batch, key)) for key, x in self._columns.items())
 
     def evaluate(self, step: Step) -> Values:
-        values, numbers = self._constants.copy(), step.numbers[self._batch.group]
+        values, groups = self._constants.copy(), self._batch.groups
         for node in self._numbers:
-            values[node] = np.float64(numbers[node.attr])
+            numbers = [step.numbers[group][node.attr] for group in groups]
+            agree = numbers.count(numbers[0]) == len(numbers)
+            values[node] = np.float64(numbers[0]) if agree else np.array(numbers)[self.group_places]
+        for node in self._facts:
+            values[node] = np.float64(step.facts[node.attr].item())
         for key, column in self._columns.items():
             values[self._program.scalars[key]] = column.read()
-        evaluate.on_host(self._computed, values)
+        interpreter.on_host(self._computed, values)
         return values
 
-    def is_uniform(self, values: Values) -> bool:
-        """Whether all members have the same scalar state on the host."""
-        scalars = self._program.scalars
-        return not any(isinstance(values[scalars[key]], np.ndarray) for key in self._columns)
+    def agrees_within_groups(self, values: Values) -> bool:
+        """Whether the members of each group have the same scalar state on the host."""
+        return all(
+            not column.ndim or (column == column[self.first_of_each_group][self.group_places]).all()
+            for column in (values[self._program.scalars[key]] for key in self._columns)
+        )
 
     def commit(self, step: Step, values: Values) -> None:
         for key, column in self._columns.items():
@@ -100,15 +118,23 @@ class HostStage:
 class ScalarStage:
     """The host stage, then the rest of the scalar part with torch's ops."""
 
-    def __init__(self, batch: Batch, step: Step, wanted: Sequence[Node]) -> None:
-        self._batch, self._program = batch, batch.program
-        self._host = HostStage(batch, step, wanted)
+    def __init__(
+        self,
+        batch: Batch,
+        program: Program,
+        step: Step,
+        wanted: Sequence[Node],
+        *,
+        updates: bool = True,
+    ) -> None:
+        self._batch, self._program, self._wanted = batch, program, wanted
+        self._host = HostStage(batch, program, step, wanted, updates=updates)
         on_device = [node for node in self._host.order if node.level is Level.DEVICE]
-        self._numbers = [node for node in on_device if node.op == "number"]
+        self._numbers = [node for node in on_device if node.op in (Op.NUMBER, Op.FACT)]
         self._computed = [node for node in on_device if node.args]
         read = (arg for node in self._computed for arg in node.args)
         self._from_host = [arg for arg in dict.fromkeys(read) if arg.level is Level.HOST]
-        self._columns = self._program.scalars if self._program.scalars_on_device else {}
+        self._columns = program.scalars if program.scalars_on_device else {}
         self._held = [step.entries(batch, key) for key in self._columns]
 
     def fits(self, step: Step) -> bool:
@@ -117,22 +143,23 @@ class ScalarStage:
         return self._host.fits(step) and all(all(map(operator.is_, *pair)) for pair in pairs)
 
     def evaluate(self, step: Step) -> Values:
-        values, numbers = self._host.evaluate(step), step.numbers[self._batch.group]
+        values = self._host.evaluate(step)
         if not (self._numbers or self._columns):
             return values
         device, dtype = self._batch.device, self._program.dtype
         local = {
             node: self.on_device(node, values[node])
             if isinstance(values[node], np.ndarray)
-            else evaluate.as_python(node, values[node])
+            else interpreter.as_python(node, values[node])
             for node in self._from_host
         }
         for node in self._numbers:
-            local[node] = torch.as_tensor(numbers[node.attr]).reshape(()).to(device, dtype)
+            source: Any = step.facts if node.op is Op.FACT else step.numbers[self._batch.groups[0]]
+            local[node] = source[node.attr].reshape(()).to(device, dtype)
         for key, node in self._columns.items():
             stored = torch.stack(_without_axes(step.entries(self._batch, key)))
-            local[node] = stored.to(evaluate.torch_dtype(node.kind, dtype))
-        evaluate.run_on_torch(self._computed, local, self._batch.members[0].param, dtype)
+            local[node] = stored.to(interpreter.torch_dtype(node.kind, dtype))
+        interpreter.run_on_torch(self._computed, local, self._batch.members[0].param, dtype)
         return local | values
 
     def commit(self, step: Step, values: Values) -> None:
@@ -149,14 +176,14 @@ class ScalarStage:
     def on_device(self, node: Node, value: Any) -> Tensor:
         if isinstance(value, Tensor):
             return value
-        device, dtype = self._batch.device, evaluate.torch_dtype(node.kind, self._program.dtype)
+        device, dtype = self._batch.device, interpreter.torch_dtype(node.kind, self._program.dtype)
         if isinstance(value, np.ndarray):
             return torch.from_numpy(value).to(dtype).to(device, non_blocking=True)
-        return torch.full((), evaluate.as_python(node, value), dtype=dtype, device=device)
+        return torch.full((), interpreter.as_python(node, value), dtype=dtype, device=device)
 
     def table(self, values: Values) -> Tensor:
-        """The program's coefficients on the device: one row for each member."""
-        nodes, count = self._program.coefficients, len(self._batch.members)
+        """The wanted values on the device: one row for each member."""
+        nodes, count = self._wanted, len(self._batch.members)
         dtype, device = self._program.dtype, self._batch.device
         if nodes and (self._numbers or self._columns or is_capturing(device)):
             columns = [self.on_device(n, values[n]).to(dtype).expand(count) for n in nodes]
@@ -174,7 +201,7 @@ def _without_axes(entries: list[Tensor]) -> list[Tensor]:
 def for_member(node: Node, value: Any, place: int) -> Any:
     """One member's share of a value, as a Python number or a 0-d tensor."""
     value = value[place] if value.ndim else value
-    return value if isinstance(value, Tensor) else evaluate.as_python(node, value)
+    return value if isinstance(value, Tensor) else interpreter.as_python(node, value)
 
 
 def is_capturing(device: torch.device) -> bool:

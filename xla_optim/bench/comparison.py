@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from xla_optim import xla_runtime
 from xla_optim.bench.modes import Mode
+from xla_optim.compat import xla_runtime
 
 WARM_UP_STEPS = 3
 STEPS_PER_TURN = 5

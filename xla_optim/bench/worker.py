@@ -19,8 +19,8 @@ from torch_xla.core import xla_model
 from torch_xla.debug import metrics
 
 import xla_optim
-from xla_optim import xla_runtime
 from xla_optim.bench import models
+from xla_optim.compat import xla_runtime
 
 
 class Loop:

@@ -5,8 +5,9 @@ import json
 import sys
 from typing import Any
 
-from xla_optim import optimizers, xla_runtime
+from xla_optim import optimizers
 from xla_optim.bench import comparison, models, modes
+from xla_optim.compat import xla_runtime
 
 _COLUMNS = (
     ("step() ms", "step_ms", ".2f"),

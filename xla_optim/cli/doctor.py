@@ -5,7 +5,8 @@ import platform
 
 import torch
 
-from xla_optim import config, optimizers, shim, xla_runtime
+from xla_optim import config, optimizers, shim
+from xla_optim.compat import xla_runtime
 
 # One of each kind: with an ATen kernel, element-wise, and neither.
 _EXAMPLES = ("AdamW", "NAdam", "Adafactor")

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from xla_optim import ops
-from xla_optim.graph import Value
+from xla_optim.ir.graph import Value
 from xla_optim.options import check_number
 from xla_optim.rule import Hyper, NewState, State
 

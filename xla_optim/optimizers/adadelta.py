@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from xla_optim import ops
-from xla_optim.graph import Value
+from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers._common import (
     Scalar,

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import torch
 
 from xla_optim import ops
-from xla_optim.graph import Value
+from xla_optim.compat.tensors import is_xla
+from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params, init_state
 from xla_optim.optimizers._common import (
     Scalar,
@@ -16,7 +17,6 @@ from xla_optim.optimizers._common import (
     with_l2_penalty,
 )
 from xla_optim.rule import Hyper, NewState, Rule, State
-from xla_optim.tensors import is_xla
 
 
 class AdagradRule(Rule):

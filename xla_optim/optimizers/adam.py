@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from xla_optim import ops
-from xla_optim.graph import Value
+from xla_optim.compat.tensors import is_xla
+from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers._common import (
     Scalar,
@@ -20,7 +21,6 @@ from xla_optim.optimizers._common import (
     with_weight_decay,
 )
 from xla_optim.rule import Hyper, NewState, Rule, State
-from xla_optim.tensors import is_xla
 
 
 class AdamRule(Rule):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xla_optim import ops
-from xla_optim.graph import Value
+from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers._common import (
     Scalar,

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from xla_optim import ops
-from xla_optim.graph import Value, apply
+from xla_optim.ir.graph import Value, round_to
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers._common import (
     Scalar,
@@ -82,7 +82,7 @@ def _orthogonalized(x: Value, hyper: Hyper) -> Value:
 
 
 def _rounded(x: Value) -> Value:
-    return apply("round_to", x, attr=torch.bfloat16)
+    return round_to(x, torch.bfloat16)
 
 
 class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]

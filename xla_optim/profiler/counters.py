@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from xla_optim import xla_runtime
+from xla_optim.compat import xla_runtime
 
 # torch_xla implements `.item()` as a CPU fallback of this op. To a user it is a host read.
 _SCALAR_READ = "aten::_local_scalar_dense"

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from xla_optim import xla_runtime
+from xla_optim.compat import xla_runtime
 from xla_optim.profiler.closures import StepArguments, around_closure
 from xla_optim.profiler.counters import xla_metrics
 from xla_optim.profiler.recorder import Recorder

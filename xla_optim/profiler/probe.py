@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import overrides
 
-from xla_optim import xla_runtime
+from xla_optim.compat import xla_runtime
 from xla_optim.profiler.counters import copy_counts, xla_metrics
 from xla_optim.profiler.meta_timer import MetaTimer
 from xla_optim.profiler.sites import Site, current_site

@@ -15,11 +15,11 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+from xla_optim.compat.xla_runtime import LAUNCHER, LAUNCHER_MODULE
 from xla_optim.profiler.hooks import Function, wrapped
 from xla_optim.profiler.recorder import StopRequested
 from xla_optim.profiler.report import Report
 from xla_optim.profiler.session import profile_into
-from xla_optim.xla_runtime import LAUNCHER, LAUNCHER_MODULE
 
 _STOP_FILE = "stop"
 

@@ -1,8 +1,7 @@
-"""State dicts in torch's format, both ways."""
+"""The per-parameter state of a state dict: checking it, taking it in, and handing it out."""
 
 import math
-import numbers
-import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,118 +9,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from xla_optim import options, xla_runtime
-from xla_optim.backends import xla_packs
-from xla_optim.batch import Batch
-from xla_optim.graph import Kind
-from xla_optim.rule import Rule
+from xla_optim.backends.batch import Batch
+from xla_optim.backends.platform import Platform
+from xla_optim.backends.platforms import by_platform, platform_of
+from xla_optim.backends.scalars import FLOAT32_COUNTS_TO
+from xla_optim.compat.tensors import has_data, is_plain
+from xla_optim.ir.graph import Kind
 from xla_optim.state import counts
-from xla_optim.tensors import has_data, is_plain, is_xla
-from xla_optim.tracing.precision import STATE_KEYS
-
-SKIPPED_STEPS = "skipped_steps"
 
 
 def make_readable(states: Mapping[Any, Any]) -> None:
-    """Computes the state on XLA in bulk. Left to whoever saves it, each entry would compile."""
-    entries = [x for state in states.values() if isinstance(state, dict) for x in state.values()]
-    with torch.inference_mode(False):
-        xla_packs.compute_rows([x for x in entries if type(x) is Tensor and is_xla(x)])
-
-
-def gather_factored(state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
-    """Puts sharded state that is smaller than its parameter on the CPU.
-
-    It is replicated along the axes that it lacks, and torch_xla's SPMD planner silently leaves
-    partly replicated tensors out of a checkpoint.
-    """
-    if not (is_xla(param) and xla_runtime.is_spmd()):
-        return state
-    factored = {
-        key: value
-        for key, value in state.items()
-        if isinstance(value, Tensor) and is_xla(value) and value.ndim and value.shape != param.shape
-    }
-    xla_runtime.launch_if_pending(list(factored.values()))
-    return state | {key: value.cpu() for key, value in factored.items()} if factored else state
-
-
-def merge_groups(
-    rule: Rule,
-    defaults: Mapping[str, Any],
-    groups: Sequence[dict[str, Any]],
-    state_dict: Mapping[str, Any],
-) -> list[dict[str, Any]]:
-    """The checkpoint's groups, completed from the optimizer's own and checked."""
-    for key in ("state", "param_groups"):
-        if key not in state_dict:
-            raise ValueError(f"The state dict has no {key!r}, so it is not an optimizer's")
-    saved_groups = state_dict["param_groups"]
-    if len(saved_groups) != len(groups):
-        raise ValueError("loaded state dict has a different number of parameter groups")
-    merged = []
-    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
-        if len(saved["params"]) != len(group["params"]):
-            raise ValueError(
-                "loaded state dict contains a parameter group that doesn't match the size of "
-                f"optimizer's group: group {index} has {len(saved['params'])} parameters, not "
-                f"{len(group['params'])}"
-            )
-        known = {name: group[name] for name in (*defaults, *options.DEFAULTS) if name in group}
-        # How to run is this process's choice: the checkpoint may come from another device.
-        theirs = {
-            name: value
-            for name, value in saved.items()
-            if name not in options.EXECUTION_FLAGS and name != SKIPPED_STEPS
-        }
-        merged.append(known | theirs)
-        options.check_group(defaults, merged[-1], index)
-        _check_ranges(rule, {**defaults, **group}, {**defaults, **merged[-1]}, index)
-    options.check_agreement(merged)
-    return merged
-
-
-def _check_ranges(rule: Rule, own: dict[str, Any], loaded: dict[str, Any], index: int) -> None:
-    """The constructor's checks, which torch applies to neither groups nor schedulers."""
-    if "initial_lr" in loaded and isinstance(loaded["lr"], numbers.Real):
-        loaded["lr"] = abs(loaded["lr"])  # A decay can end just below zero.
-    if (problem := _objection(rule, loaded)) and not _objection(rule, own):
-        raise ValueError(f"Group {index} of the state dict cannot be used: {problem}")
-
-
-def _objection(rule: Rule, group: Mapping[str, Any]) -> ValueError | None:
-    try:
-        rule._check_options(group)
-    except ValueError as error:
-        return error
-    return None
-
-
-def warn_of_overrides(
-    groups: Sequence[Mapping[str, Any]], loaded: Sequence[Mapping[str, Any]]
-) -> None:
-    """torch's options are expected to come from the checkpoint. Ours change how training works."""
-    changes = {
-        f"{name}={options.get(new, name)!r} in place of {old[name]!r}": None
-        for old, new in zip(groups, loaded, strict=True)
-        for name in options.FEATURES
-        if options.is_set(old, name) and not options.same(old[name], options.get(new, name))
-    }
-    if changes:
-        warnings.warn(
-            f"The state dict sets {', '.join(changes)}. To keep your own value, set it in "
-            "optimizer.param_groups after loading.",
-            stacklevel=1,
-        )
-
-
-def skipped_steps(state_dict: Mapping[str, Any]) -> int:
-    groups = state_dict["param_groups"]
-    count = groups[0].get(SKIPPED_STEPS, 0) if groups else 0
-    count = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
-    if not (isinstance(count, int | float) and 0 <= count < 2**31 and count == int(count)):
-        raise ValueError(f"{SKIPPED_STEPS} in the state dict must be a count, not {count!r}")
-    return int(count)
+    entries = (x for state in states.values() if isinstance(state, dict) for x in state.values())
+    for platform, tensors in by_platform(x for x in entries if isinstance(x, Tensor)):
+        platform.make_readable(tensors)
 
 
 def check_keys(saved: Mapping[Any, Any], keys: Sequence[Any]) -> None:
@@ -149,12 +49,12 @@ def check_state(batches: Sequence[Batch]) -> None:
     """Raises unless training can go on from the drafts."""
     unrecognised, recognised = None, False
     for batch in batches:
-        needed = [key for key in batch.program.initial if key not in STATE_KEYS]
+        needed = list(batch.program.rule_keys)
         for member in batch.members:
             missing = [key for key in needed if key not in member.draft]
             if missing and missing != needed:
                 raise ValueError(f"The state of {member.label} lacks {missing[0]!r}")
-            if missing and member.draft.keys() - STATE_KEYS:
+            if missing and member.draft.keys() - batch.program.initial.keys():
                 found = list(member.draft)
                 unrecognised = f"The state of {member.label} has {found}, but none of {needed}"
             recognised |= bool(needed) and not missing
@@ -169,60 +69,64 @@ def check_state(batches: Sequence[Batch]) -> None:
         raise ValueError(unrecognised)
 
 
-def adopt(batch: Batch, current: Mapping[Tensor, Any]) -> None:
+def adopt(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
     """Brings the checkpoint's values in the drafts into the form that this optimizer keeps.
 
-    As in torch, a tensor that has that form is shared with the checkpoint. XLA gets copies, which
-    can be packed, of all but the tensors that the optimizer already holds.
+    Tensors that the optimizer already holds stay: torch.distributed.checkpoint loads into them.
     """
-    program, from_xla = batch.program, []
-    for member in batch.members:
-        param, draft, held = member.param, member.draft, current.get(member.param, {})
-        for key, value in draft.items():
-            if key not in program.initial:
-                draft[key] = extra_entry(value, param)
-            elif not isinstance(value, Tensor) or (is_xla(value) and value is held.get(key)):
-                pass  # torch.distributed.checkpoint loads into the tensors that we gave it.
-            elif is_xla(value):
-                from_xla.append((draft, key))
-            elif key in program.tensors:
-                draft[key] = _laid_out_like(value, param, batch.state_dtypes[key])
-            elif has_data(value):
-                draft[key] = _scalar(value, batch, held.get(key))
-    tensors = [draft[key] for draft, key in from_xla]
-    xla_packs.compute_rows(tensors)
-    xla_runtime.launch_if_pending(tensors)
-    for (draft, key), value in zip(from_xla, xla_runtime.download(tensors), strict=True):
-        draft[key] = value.item() if key in program.scalars else value.detach()
+    to_copy: dict[Platform, list[tuple[dict[str, Any], str, Tensor]]] = defaultdict(list)
+    to_read: list[tuple[dict[str, Any], str]] = []
+    for batch in batches:
+        program = batch.program
+        for member in batch.members:
+            param, draft, held = member.param, member.draft, current.get(member.param, {})
+            for key, value in draft.items():
+                if key not in program.initial:
+                    draft[key] = value if value is held.get(key) else _extra_entry(value, param)
+                elif not (isinstance(value, Tensor) and has_data(value)) or value is held.get(key):
+                    pass
+                elif key in program.scalars:
+                    to_read += [] if _can_stay(value, batch) else [(draft, key)]
+                elif not platform_of(value.device).shares_checkpoints:
+                    to_copy[platform_of(value.device)].append((draft, key, param))
+                elif platform_of(param.device).shares_checkpoints:
+                    draft[key] = _laid_out_like(value, param, batch.state_dtypes[key])
+    numbers = counts.read([draft[key] for draft, key in to_read])
+    for (draft, key), number in zip(to_read, numbers, strict=True):
+        draft[key] = number
+    for platform, found in to_copy.items():
+        tensors, params = [draft[key] for draft, key, _ in found], [param for *_, param in found]
+        for (draft, key, _), copy in zip(
+            found, platform.copy_for_loading(tensors, params), strict=True
+        ):
+            draft[key] = copy
 
 
-def _scalar(value: Tensor, batch: Batch, held: Any) -> Tensor | float:
-    """A number, unless the tensor can stay."""
-    if batch.device.type == "xla":
-        return value if value is held else value.item()
+def _can_stay(scalar: Tensor, batch: Batch) -> bool:
     home = batch.device if batch.program.scalars_on_device else torch.device("cpu")
-    is_full = value.dtype is torch.float32 and value.item() >= counts.FLOAT32_COUNTS_TO // 2
-    stays = value.device == home and value.dtype in (torch.float32, torch.float64) and not is_full
-    return value if stays else value.item()
+    if not (platform_of(batch.device).shares_checkpoints and scalar.device == home):
+        return False
+    is_exact = scalar.dtype is torch.float32 and scalar.item() < FLOAT32_COUNTS_TO // 2
+    return is_exact or scalar.dtype is torch.float64
 
 
 def _laid_out_like(tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
     """Fused kernels walk the parameter and its state through memory together."""
-    if is_xla(param) or tensor.layout is not torch.strided or tensor.shape != param.shape:
-        return tensor
-    if is_plain(param) and tensor.stride() != param.stride():
+    is_comparable = (
+        is_plain(param) and tensor.layout is torch.strided and tensor.shape == param.shape
+    )
+    if is_comparable and tensor.stride() != param.stride():
         like_param = torch.empty_like(param.detach(), dtype=dtype)
         if like_param.stride() != tensor.stride():
             return like_param.copy_(tensor)
     return tensor
 
 
-def extra_entry(value: Any, param: Tensor) -> Any:
+def _extra_entry(value: Any, param: Tensor) -> Any:
     """An entry that the rule does not use is kept, on the parameter's device as in torch."""
 
     def moved(tensor: Tensor) -> Tensor:
-        if is_xla(param) and tensor.ndim:
-            return tensor.detach().cpu().to(param.device)
-        return tensor.to(param.device) if tensor.ndim else tensor
+        (own,) = platform_of(tensor.device).copy_for_loading([tensor], [param])
+        return own.to(param.device if tensor.ndim else tensor.device)
 
     return tree_map_only(Tensor, moved, value)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xla_optim import xla_runtime
-from xla_optim.backends import xla_packs
-from xla_optim.tensors import is_xla
+from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.platforms import by_platform, platform_of
+from xla_optim.backends.scalars import FLOAT32_COUNTS_TO
+from xla_optim.ir.graph import Kind
 
-FLOAT32_COUNTS_TO = 2**24
 # Counts on a device are looked at this often, and widened once they are halfway to the limit.
 STEPS_BETWEEN_AUDITS = FLOAT32_COUNTS_TO // 4
 
@@ -24,27 +24,31 @@ def dtype_for(
         return ordinary
     if device is None:
         return torch.float64 if max(values) >= FLOAT32_COUNTS_TO else ordinary
-    is_narrowed = device.type == "xla" and xla_runtime.narrows_float32()
-    return torch.int64 if is_narrowed or max(values) >= FLOAT32_COUNTS_TO // 2 else ordinary
+    is_large = max(values) >= FLOAT32_COUNTS_TO // 2
+    return torch.int64 if is_large or platform_of(device).needs_integer_counts() else ordinary
 
 
 def read(entries: Sequence[Any]) -> list[Any]:
-    """Scalars as Python numbers, with one transfer from XLA. None stays None."""
-    on_xla = [entry for entry in entries if isinstance(entry, Tensor) and is_xla(entry)]
-    xla_packs.compute_rows(on_xla)
-    xla_runtime.launch_if_pending(on_xla)
-    downloaded = dict(zip(map(id, on_xla), xla_runtime.download(on_xla), strict=True))
-    found = (downloaded.get(id(entry), entry) for entry in entries)
+    """Scalars as Python numbers, fetched in bulk. None stays None."""
+    fetched: dict[int, Tensor] = {}
+    for platform, some in by_platform(x for x in entries if isinstance(x, Tensor) and not x.is_cpu):
+        fetched.update(zip(map(id, some), platform.fetch(some), strict=True))
+    found = (fetched.get(id(entry), entry) for entry in entries)
     return [x if x is None else float(x.item() if isinstance(x, Tensor) else x) for x in found]
 
 
-def widen_on_device(states: Sequence[dict[str, Any]], key: str) -> None:
+def widen_on_device(batches: Sequence[Batch], step: Step) -> None:
     """Hands large float32 counts back as numbers, which the next step places anew."""
-    narrow = [state for state in states if state[key].dtype is torch.float32]
-    values = read([state[key] for state in narrow])
-    if max(values, default=0) >= FLOAT32_COUNTS_TO // 2:
-        for state, value in zip(narrow, values, strict=True):
-            state[key] = value
+    for batch in batches:
+        for key, node in batch.program.scalars.items():
+            if not (batch.program.scalars_on_device and node.kind is Kind.INT):
+                continue
+            states = [step.states[position] for position in batch.positions]
+            narrow = [state for state in states if state[key].dtype is torch.float32]
+            values = read([state[key] for state in narrow])
+            if max(values, default=0) >= FLOAT32_COUNTS_TO // 2:
+                for state, value in zip(narrow, values, strict=True):
+                    state[key] = value
 
 
 def bring_home(state: Mapping[Any, Any]) -> None:
@@ -57,7 +61,8 @@ def bring_home(state: Mapping[Any, Any]) -> None:
         for entries in state.values()
         if isinstance(entries, dict)
         for key in ("step", "rounding_step")
-        if isinstance(x := entries.get(key), Tensor) and (is_xla(x) or x.dtype is torch.int32)
+        if isinstance(x := entries.get(key), Tensor)
+        and (x.dtype is torch.int32 or not platform_of(x.device).shares_checkpoints)
     ]
     values = read([entries[key] for entries, key in found])
     for (entries, key), value in zip(found, values, strict=True):

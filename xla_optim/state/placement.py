@@ -3,119 +3,120 @@
 Whatever a step can use stays the very tensor that the user put there.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import MutableMapping, Sequence
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from xla_optim import xla_runtime
-from xla_optim.backends import xla_state
-from xla_optim.batch import Batch, Member
-from xla_optim.graph import Kind, Level, Node, schedule
+from xla_optim.backends.batch import Batch, Member
+from xla_optim.backends.choice import BACKENDS
+from xla_optim.backends.platforms import platform_of
+from xla_optim.compat.tensors import as_real
+from xla_optim.ir import interpreter
+from xla_optim.ir.graph import Kind, Level, Node, schedule
+from xla_optim.ir.primitives import Op
+from xla_optim.ir.program import Program
+from xla_optim.ir.settings import Number, Settings
 from xla_optim.state import counts
 from xla_optim.state.validation import state_shape
-from xla_optim.tensors import as_real, is_xla
-from xla_optim.tracing import evaluate
-from xla_optim.tracing.program import Program
-from xla_optim.tracing.settings import Number
+
+States: TypeAlias = MutableMapping[Any, Any]
 
 
-def place(batch: Batch, numbers: Sequence[Number], *, for_step: bool) -> None:
-    """On XLA, scalars go to the device only `for_step`, when it is known if it can be skipped."""
-    program, on_xla = batch.program, batch.device.type == "xla"
-    initial = _Initial(program, numbers)
+def store(
+    batches: Sequence[Batch], read: Sequence[Settings], state: States, *, for_step: bool
+) -> None:
+    """Complete all the drafts, and only then put any into the user's own dictionaries."""
+    with torch.inference_mode(False):
+        for batch in batches:
+            with torch.set_grad_enabled(bool(batch.program.options.get("differentiable"))):
+                _place(batch, read, for_step)
+    members = [member for batch in batches for member in batch.members]
+    for member in members:
+        if member.draft:
+            # One call, so that an interrupt finds each state old or new, and never empty.
+            state.setdefault(member.param, {}).update(member.draft)
+    for member in members:
+        member.draft = {}
+
+
+def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
+    program, platform = batch.program, platform_of(batch.device)
+    groups = {member.group for member in batch.members}
+    initial = {group: _Initial(program, read[group].numbers) for group in groups}
     members = list({id(member.draft): member for member in batch.members}.values())
-    on_device = program.scalars_on_device and (for_step or not on_xla)
     for key in program.initial:  # In torch's order of keys.
-        if key in program.scalars:
-            _place_scalars(batch, members, key, initial, on_device=on_device)
-            continue
-        dtype = batch.state_dtypes[key]
         for member in members:
-            if key in member.draft:
-                member.draft[key] = _usable(member.draft[key], member.param, dtype)
+            draft, param = member.draft, member.param
+            if key in program.scalars:
+                if key not in draft:
+                    draft[key] = initial[member.group].number(program.initial[key])
+            elif key not in draft:
+                draft[key] = initial[member.group].tensor(key, param, batch.state_dtypes[key])
             else:
-                member.draft[key] = initial.tensor(key, member.param, dtype)
-    if on_xla:
-        xla_state.upload_state(batch, members, may_pack=batch.backend != "tensor")
+                dense = draft[key] if draft[key].layout is torch.strided else draft[key].to_dense()
+                draft[key] = platform.as_draft(dense, param, batch.state_dtypes[key])
+    BACKENDS[batch.backend].place(batch, members)
+    for member in members:
+        for key in program.tensors:
+            member.draft[key] = platform.place(member.draft[key], member.param)
+    # Unless torch would put them on the device, they wait for a step that can be skipped.
+    on_device = program.scalars_on_device and (for_step or platform.has_graphs)
+    for key in program.scalars:
+        _place_scalars(batch, members, key, batch.device if on_device else None)
 
 
 class _Initial:
     """Evaluates the rule's `init` on demand."""
 
     def __init__(self, program: Program, numbers: Sequence[Number]) -> None:
-        self._program = program
-        self._numbers = dict(zip(program.numbers, numbers, strict=False))
+        self._program, self._numbers = program, numbers
         self._values: dict[Node, Any] = {}
 
     def number(self, node: Node) -> float:
         if node not in self._values:
             order = schedule([node])
-            self._values.update((n, float(self._numbers[n])) for n in order if n.op == "number")
-            evaluate.on_host([n for n in order if n.op != "number"], self._values)
+            given = [n for n in order if n.op is Op.NUMBER]
+            self._values.update((n, np.float64(float(self._numbers[n.attr]))) for n in given)
+            interpreter.on_host([n for n in order if n not in given], self._values)
         return float(self._values[node])
 
     def tensor(self, key: str, param: Tensor, dtype: torch.dtype) -> Tensor:
         node = self._program.initial[key]
         shape = state_shape(self._program, key, param)
-        if node.op == "full" and node.args[0].level is not Level.TENSOR:
+        if node.op is Op.FULL and node.args[0].level is not Level.TENSOR:
             number = self.number(node.args[0])
             fill = complex(number, number) if dtype.is_complex else number
-            if is_xla(param):  # Filled on the host, to be device data before the first step.
-                return torch.full(shape, fill, dtype=dtype, device="cpu")
-            if shape == param.shape:
-                return torch.full_like(param.detach(), fill, dtype=dtype)
-            return param.detach().new_full(shape, fill, dtype=dtype)
-        source = as_real(param.detach().cpu() if is_xla(param) else param.detach())
+            return platform_of(param.device).new_draft(param, shape, fill, dtype)
+        source = as_real(platform_of(param.device).draft_source(param))
         order = schedule([node])
         values: dict[Node, Any] = {
-            n: evaluate.as_python(n, self.number(n)) for n in order if n.level < Level.TENSOR
+            n: interpreter.as_python(n, self.number(n)) for n in order if n.level < Level.TENSOR
         }
         values[self._program.param] = source.to(self._program.dtype)
-        evaluate.run_on_torch(schedule([node], values), values, source, self._program.dtype)
+        interpreter.run_on_torch(schedule([node], values), values, source, self._program.dtype)
         made = torch.view_as_complex(values[node]) if dtype.is_complex else values[node]
         return made.to(dtype, copy=True)
 
 
-def _usable(tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
-    """For an XLA parameter, a result that is not `tensor` is on the CPU, ready for the upload."""
-    tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
-    if not is_xla(param):
-        return tensor.to(param.device, dtype)
-    if (tensor.device, tensor.dtype) == (param.device, dtype) and not _lost_sharding(tensor, param):
-        return tensor
-    return tensor.detach().cpu().to(dtype)
-
-
-def _lost_sharding(tensor: Tensor, param: Tensor) -> bool:
-    if not (xla_runtime.is_spmd() and tensor.shape == param.shape):
-        return False
-    is_settled = xla_runtime.is_sharded(tensor) or xla_runtime.is_pending([tensor])
-    return xla_runtime.is_sharded(param) and not is_settled
-
-
 def _place_scalars(
-    batch: Batch, members: list[Member], key: str, initial: _Initial, *, on_device: bool
+    batch: Batch, members: list[Member], key: str, device: torch.device | None
 ) -> None:
     def is_placed(entry: Any) -> bool:
-        return isinstance(entry, Tensor) and (entry.device == batch.device or not on_device)
+        return isinstance(entry, Tensor) and device in (None, entry.device)
 
-    members = [member for member in members if not is_placed(member.draft.get(key))]
-    if not members:
+    drafts = [member.draft for member in members if not is_placed(member.draft[key])]
+    if not drafts:
         return
-    program = batch.program
-    values = [
-        initial.number(program.initial[key]) if value is None else value
-        for value in counts.read([member.draft.get(key) for member in members])
-    ]
-    is_counter = program.scalars[key].kind is Kind.INT
-    device = batch.device if on_device else None
+    values = counts.read([draft[key] for draft in drafts])
+    is_counter = batch.program.scalars[key].kind is Kind.INT
     dtype = counts.dtype_for(values, is_counter=is_counter, device=device)
-    if on_device and batch.device.type == "xla":
-        column = torch.tensor(values, dtype=torch.float64, device="cpu").to(dtype)
-        made = xla_state.upload_scalars(batch, column)
+    if device is None:
+        made = [torch.tensor(value, dtype=dtype, device="cpu") for value in values]
     else:
-        made = [torch.tensor(value, dtype=dtype, device=device or "cpu") for value in values]
-    for member, tensor in zip(members, made, strict=True):
-        member.draft[key] = tensor
+        column = torch.tensor(values, dtype=torch.float64, device="cpu").to(dtype)
+        made = platform_of(device).place_scalars(batch, column)
+    for draft, tensor in zip(drafts, made, strict=True):
+        draft[key] = tensor

@@ -4,8 +4,8 @@ import numbers
 
 from torch import Tensor
 
-from xla_optim.batch import Member
-from xla_optim.tracing.program import Program
+from xla_optim.backends.batch import Member
+from xla_optim.ir.program import Program
 
 
 def state_shape(program: Program, key: str, param: Tensor) -> tuple[int, ...]:

@@ -1,0 +1,93 @@
+"""`xla-optim bench` and `doctor`, and the wheel."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import xla_optim
+from xla_optim.bench import comparison, models, modes
+from xla_optim.cli import bench, main
+
+from support.training import run_python, xla_counts
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.xla
+def test_bench_from_a_built_wheel(tmp_path):
+    run_python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+        assert "xla_optim/py.typed" in archive.namelist()
+    installed = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
+
+    arguments = ["--quick", "--json", "--optimizer", "sgd", "--model", "lora"]
+    result = json.loads(run_python("-m", "xla_optim", "bench", *arguments, **installed))
+    ours = result["rows"]["ours"]
+    assert list(result["rows"]) == ["torch", "syncfree", "ours"]
+    assert (ours["compiles"], ours["host_reads"]) == (1, 0)
+    assert ours["weight_difference"] < 1e-5
+    assert "step(): torch.optim / ours" in bench.table(result)
+
+    report = run_python("-m", "xla_optim", "doctor", **installed)
+    for line in (
+        "matches torch",
+        "NAdam on cpu       kernel",
+        "AdamW on xla       xla",
+        "built at",
+    ):
+        assert line in report
+
+
+@pytest.mark.xla
+def test_the_reference_loop_compiles_once():
+    from xla_optim.bench.worker import Loop
+
+    loop = Loop("reference", "xla_optim", "Adam", {})
+    with xla_counts() as counts:
+        loop.run(3)
+    assert (counts.compiles, counts.executions, counts.host_reads) == (1, 3, 0)
+
+
+@pytest.mark.xla
+def test_a_contender_that_fails_is_reported():
+    broken = modes.Mode("ours", "broken", "xla_optim", "Adam", {"lr": -1})
+    with pytest.raises(comparison.BenchError, match=r"(?s)broken failed.*Invalid learning rate"):
+        comparison.compare([broken], "lora", 1, lambda message: None)
+
+
+def test_each_mode_gets_only_its_own_switch(monkeypatch):
+    monkeypatch.setenv(xla_optim.config.XLA_SWITCH, "1")
+    chosen = {mode.key: mode.environment() for mode in modes.for_optimizer("Adam", extended=True)}
+    assert [key for key, env in chosen.items() if xla_optim.config.XLA_SWITCH in env] == [
+        "unfunctionalized"
+    ]
+    assert chosen["shim"][xla_optim.config.SHIM_SWITCH] == "1"
+    assert len(modes.all_of_ours()) == 15
+
+
+def test_shape_sets_have_the_real_models_sizes():
+    import math
+
+    sizes = {name: sum(map(math.prod, make())) for name, make in models.SHAPE_SETS.items()}
+    assert (sizes["gpt2"], sizes["bert"], sizes["resnet50"]) == (124439808, 109482240, 25557032)
+    assert len(list(models.reference_model().parameters())) == 200
+
+
+def test_an_unknown_optimizer_lists_the_choices(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--optimizer", "Adom"])
+    assert "AdamW" in capsys.readouterr().err
+
+
+def test_doctor_warns_of_an_unsafe_switch(monkeypatch, capsys):
+    monkeypatch.setenv(xla_optim.config.XLA_SWITCH, "1")
+    monkeypatch.setattr("xla_optim.compat.xla_runtime.installed_version", lambda: None)
+    monkeypatch.setattr("xla_optim.shim.build", xla_optim.shim.status)
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert "warning: XLA_DISABLE_FUNCTIONALIZATION" in output
+    assert "XLA_DISABLE_FUNCTIONALIZATION=1" in output

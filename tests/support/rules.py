@@ -1,0 +1,33 @@
+"""Optimizers made from a function, and rules that use every primitive."""
+
+import xla_optim
+from xla_optim import ops
+
+
+def optimizer_for(update, init=lambda param, hyper: {}):
+    methods = {"init": staticmethod(init), "update": staticmethod(update)}
+
+    class Custom(xla_optim.Optimizer):
+        rule = type("CustomRule", (xla_optim.Rule,), methods)()
+
+        def __init__(self, params, **options):
+            super().__init__(params, {"lr": 0.5}, **options)
+
+    return Custom
+
+
+def elementwise_mix(m, p, g, lr):
+    """Every element-wise primitive. `m` is `ops`, or `torch` for the expected value."""
+    low, high = m.minimum(p, g), m.maximum(p, g)
+    picked = m.where(((p > 0) & (g <= 0)) | ~(low >= -1), m.exp(low), m.expm1(-high))
+    powers = abs(p) ** 1.5 + 2**g + g**3 + (g < p) * m.log(1 + g**2) + (p != g) - (p == g) * 2.0
+    return m.lerp(picked, m.sign(g) * m.sqrt(abs(p)), lr) + 1 / (2 + abs(powers)) + m.zeros_like(p)
+
+
+def shaped_mix(m, p, g, lr):
+    def keep(name, x, dim):
+        return getattr(m, name)(x, dim) if m is ops else getattr(m, name)(x, dim=dim, keepdim=True)
+
+    gram = m.matmul(p, g.T)
+    totals = keep("sum", g, 0) + keep("mean", p, -1) + keep("norm", g, 1) + m.sum(g) / m.norm(p)
+    return m.addmm(p, gram, g, beta=2, alpha=0.5) * m.mean(p) + lr * totals

@@ -1,0 +1,102 @@
+"""The unit of work that back ends run, and the tensors that one step brings to it."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xla_optim.compat.tensors import is_plain, walk_together
+from xla_optim.ir.program import Program
+from xla_optim.ir.settings import Number
+
+
+class Traits(NamedTuple):
+    """What the choice of a back end needs to know about a parameter, its gradient and its state."""
+
+    plain: bool
+    sparse: bool
+    dense: bool  # Whether the parameter and its gradient fill their memory in the same order.
+    state_follows: bool  # Whether the state does too.
+
+    @classmethod
+    def of(cls, param: Tensor, grad: Tensor | None, entries: Sequence[Any]) -> "Traits":
+        state = [entry for entry in entries if entry is not None]
+        plain = all(is_plain(x) for x in (param, grad, *state) if x is not None)
+        sparse = grad is not None and grad.layout is not torch.strided
+        dense = not sparse and (not plain or walk_together(param, grad, ()))
+        return cls(plain, sparse, dense, not (plain and dense) or walk_together(param, None, state))
+
+
+@dataclass(eq=False)
+class Member:
+    """One parameter of a batch."""
+
+    param: Tensor
+    group: int
+    position: int  # Among all the optimizer's parameters, as in a checkpoint.
+    label: str  # How error messages name it.
+    draft: dict[str, Any]  # A copy of its state while a plan is made, and empty afterwards.
+
+    @property
+    def first_index(self) -> int:
+        """Where its elements' indices start, so that each parameter gets its own noise."""
+        return self.position * 0x9E3779B1 % 2**30
+
+
+@dataclass(eq=False)
+class Batch:
+    """Parameters of one device and dtype that run one program, and share no memory.
+
+    They may come from several groups, if those differ only in their numbers.
+    """
+
+    program: Program
+    device: torch.device
+    dtype: torch.dtype
+    state_dtypes: dict[str, torch.dtype]
+    traits: Traits
+    is_repeat: bool = False  # Its parameters are listed twice, and totals have counted them.
+    backend: str = ""
+    reason: str = ""
+    members: list[Member] = field(default_factory=list)
+
+    @functools.cached_property
+    def positions(self) -> list[int]:
+        return [member.position for member in self.members]
+
+    @functools.cached_property
+    def groups(self) -> list[int]:
+        """Each once, in the order of the members."""
+        return list(dict.fromkeys(member.group for member in self.members))
+
+
+class Step:
+    """One step's gradients, state and numbers. Plans keep none of them, so what a user drops is
+    freed at once, and what a user puts in is what gets updated.
+    """
+
+    def __init__(
+        self, grads: Sequence[Any], states: Sequence[Any], numbers: Sequence[Sequence[Number]]
+    ) -> None:
+        self.all_grads, self.states = grads, states  # By `Member.position`.
+        self.numbers = numbers  # By `Member.group`.
+        self.facts: dict[str, Tensor] = {}
+        self.found: dict[object, Any] = {}  # What each runner's `fits` has worked out.
+        self.deferred: list[Any] = []  # Work that is left for torch.compile.
+        self._columns: dict[tuple[Batch, str | None], list[Tensor]] = {}
+
+    def grads(self, batch: Batch) -> list[Tensor]:
+        if (batch, None) not in self._columns:
+            self._columns[batch, None] = list(map(self.all_grads.__getitem__, batch.positions))
+        return self._columns[batch, None]
+
+    def entries(self, batch: Batch, key: str) -> list[Tensor]:
+        """Each member's state of this name."""
+        if (batch, key) not in self._columns:
+            states = map(self.states.__getitem__, batch.positions)
+            self._columns[batch, key] = list(map(operator.itemgetter(key), states))
+        return self._columns[batch, key]

@@ -1,0 +1,91 @@
+"""Chooses the back end for a batch, and says why."""
+
+from xla_optim import config
+from xla_optim.backends.batch import Batch
+from xla_optim.backends.eager.foreach import ForeachBackend
+from xla_optim.backends.eager.tensor import TensorBackend
+from xla_optim.backends.fused import kernel
+from xla_optim.backends.fused.aten import AtenBackend
+from xla_optim.backends.protocol import Backend
+from xla_optim.backends.xla.runner import XlaBackend
+
+BACKENDS: dict[str, Backend] = {
+    kind.name: kind()
+    for kind in (XlaBackend, AtenBackend, kernel.KernelBackend, ForeachBackend, TensorBackend)
+}
+
+
+def choose(batch: Batch, *, compiling: bool) -> tuple[str, str]:
+    """A back end's name, and the reason."""
+    backend, reason = _preferred(batch, compiling)
+    if backend not in ("aten", "kernel"):
+        return backend, reason
+    # What only costs speed never stops a run, whatever the flags say.
+    stored_as = batch.program.stored_as
+    if not batch.traits.state_follows:
+        return "foreach", "the state is laid out unlike its parameter"
+    if any(dtype.to_real() is not stored_as(key) for key, dtype in batch.state_dtypes.items()):
+        return "foreach", "the state has another dtype than the options ask for"
+    if backend == "kernel" and (problem := kernel.build(batch)):
+        return "foreach" if _obstacle("aten", batch) else "aten", problem
+    return backend, reason
+
+
+def for_state_alone(batch: Batch) -> str:
+    """The back end that lays out state outside a step. Nothing is built or refused yet."""
+    is_eager = batch.program.options.get("differentiable") or config.backend() not in (None, "xla")
+    return "tensor" if is_eager or _obstacle("xla", batch) else "xla"
+
+
+def _preferred(batch: Batch, compiling: bool) -> tuple[str, str]:
+    options, device, traits = batch.program.options, batch.device.type, batch.traits
+    if options.get("differentiable"):
+        return "tensor", "differentiable=True"
+    if forced := config.backend():
+        if problem := _obstacle(forced, batch):
+            raise RuntimeError(f"XLA_OPTIM_BACKEND={forced} cannot run this parameter: {problem}")
+        return forced, f"XLA_OPTIM_BACKEND={forced}"
+    if not _obstacle("xla", batch):
+        return "xla", "the parameters are on an XLA device"
+    if compiling and not traits.sparse:
+        return "tensor", "step() runs under torch.compile"
+    if options.get("fused"):
+        return _fused(batch)
+    if problem := _obstacle("foreach", batch):
+        return "tensor", problem
+    if options.get("foreach"):
+        return "foreach", "foreach=True"
+    for flag in ("foreach", "fused"):
+        if options.get(flag) is not None:
+            return "tensor", f"{flag}=False"
+    if device not in ("cpu", "cuda"):
+        return "tensor", f"plain torch ops are the safe choice on {device}"
+
+    has_aten = not _obstacle("aten", batch)
+    # ATen's kernels need an extra pass to scale gradients.
+    if has_aten and (device == "cuda" or "multiplier" not in batch.program.hints):
+        return "aten", "ATen has a fused kernel for this rule"
+    if device == "cuda":
+        return "foreach", "generated CUDA kernels are untested on a GPU, so need fused=True"
+    if problem := _obstacle("kernel", batch):
+        return "aten" if has_aten else "foreach", problem
+    return "kernel", "the rule is element-wise"
+
+
+def _fused(batch: Batch) -> tuple[str, str]:
+    problems = []
+    for backend in ("aten", "kernel"):
+        if not (problem := _obstacle(backend, batch)):
+            return backend, "fused=True"
+        problems.append(problem)
+    if not batch.traits.plain and batch.program.elementwise and not batch.traits.sparse:
+        # torch accepts this, and transformers passes it by default.
+        return "tensor", "fused=True cannot apply to a tensor subclass"
+    if batch.device.type == "meta":
+        return "tensor", "fused=True cannot apply to tensors without data"
+    causes = ", and ".join(dict.fromkeys(problems))
+    raise RuntimeError(f"fused=True, but there is no fused path: {causes}. Leave `fused` unset.")
+
+
+def _obstacle(backend: str, batch: Batch) -> str | None:
+    return BACKENDS[backend].obstacle(batch)

@@ -1,0 +1,1 @@
+"""Programs run op by op with torch's own tensors."""

@@ -1,0 +1,232 @@
+"""Lists of tensors through torch's `_foreach_` ops, a bounded number of elements at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.eager.listing import Instruction, Listing, Merged, decisions, listing
+from xla_optim.backends.native import NativeRunner, obstacle_to_lists
+from xla_optim.backends.protocol import Backend, Runner
+from xla_optim.backends.scalars import Values, for_member
+from xla_optim.compat.tensors import as_real, element_index
+from xla_optim.ir import interpreter
+from xla_optim.ir.graph import Kind, Node
+from xla_optim.ir.primitives import SHAPED, Op
+
+# On CPU a chunk's temporaries stay in cache. On accelerators launches cost more than memory.
+_CPU_CHUNK_PER_THREAD = 2**19
+_ACCELERATOR_CHUNK = 2**23
+
+_UNARY = frozenset({Op.NEG, Op.ABS, Op.SQRT, Op.EXP, Op.EXPM1, Op.LOG, Op.FLOOR, Op.SIGN})
+_COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MAXIMUM, Op.MINIMUM})
+_BINARY = _COMMUTATIVE | {Op.SUB, Op.DIV, Op.POW}
+
+
+class ForeachBackend(Backend):
+    name = "foreach"
+    primitives = interpreter.TORCH_PRIMITIVES
+
+    def obstacle(self, batch: Batch) -> str | None:
+        return obstacle_to_lists(batch)
+
+    def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
+        return [ForeachRunner(batch, step) for batch in batches]
+
+
+class Piece(NamedTuple):
+    place: int  # The member that it is all or part of.
+    tensors: list[Tensor]  # The gradient, the parameter, then the state.
+    offset: int
+
+
+def chunks(pieces: Iterable[Piece], device: torch.device, *, split: bool) -> Iterator[list[Piece]]:
+    """Gathers small tensors, and with `split` cuts up large ones."""
+    on_cpu = device.type == "cpu"
+    limit = _CPU_CHUNK_PER_THREAD * torch.get_num_threads() if on_cpu else _ACCELERATOR_CHUNK
+    chunk: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        count = piece.tensors[0].numel()
+        if split and count > limit and all(t.is_contiguous() for t in piece.tensors):
+            parts = zip(*(t.view(-1).split(limit) for t in piece.tensors), strict=True)
+            for number, part in enumerate(parts):
+                yield [Piece(piece.place, list(part), number * limit)]
+            continue
+        if chunk and size + count > limit:
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(piece)
+        size += count
+    if chunk:
+        yield chunk
+
+
+class ForeachRunner(NativeRunner):
+    def launch(self, step: Step, prepared: Values) -> None:
+        program, values = self._program, prepared
+        rows = list(zip(step.grads(self._batch), *self._columns(step), strict=True))
+        for places in self._alike(values):
+            pieces = [Piece(i, list(rows[i]), 0) for i in places]
+            if self._batch.dtype.is_complex:
+                pieces = [Piece(p.place, list(map(as_real, p.tensors)), 0) for p in pieces]
+            for chunk in chunks(pieces, self._batch.device, split=program.elementwise):
+                self._update(chunk, values)
+
+    def _alike(self, values: Values) -> Iterable[Iterable[int]]:
+        """The members, grouped so that each host coefficient is one Python number."""
+        found = (values[node] for node in self._program.update.coefficients)
+        vectors = [value.tolist() for value in found if isinstance(value, np.ndarray)]
+        if not vectors:
+            return [range(len(self._params))]
+        groups: dict[tuple[float, ...], list[int]] = defaultdict(list)
+        for place, row in enumerate(zip(*vectors, strict=True)):
+            groups[row].append(place)
+        return groups.values()
+
+    def _update(self, chunk: list[Piece], values: Values) -> None:
+        program, members = self._program, self._batch.members
+        grads, *targets = map(list, zip(*(piece.tensors for piece in chunk), strict=True))
+        inputs = [_as_dtype(x, program.dtype) for x in [targets[0], grads, *targets[1:]]]
+        index = None
+        if program.update.uses_index:
+            index = [
+                element_index(piece.tensors[0], members[piece.place].first_index + piece.offset)
+                for piece in chunk
+            ]
+        coefficients = [
+            [values[node][piece.place] for piece in chunk]
+            if isinstance(values[node], Tensor) and values[node].ndim
+            else for_member(node, values[node], chunk[0].place)
+            for node in program.update.coefficients
+        ]
+        code = listing(program, program.update, decisions(coefficients), merge=True)
+        results = _Machine(inputs, [index, *coefficients], program.dtype).run(code)
+        targets += [grads] if program.writes_grad else []
+        # One target may now hold another's result, and is about to be overwritten.
+        results = [
+            [t.clone() for t in result]
+            if result is not target and any(result is other for other in targets)
+            else result
+            for target, result in zip(targets, results, strict=True)
+        ]
+        for target, result in zip(targets, results, strict=True):
+            if result is not target:
+                torch._foreach_copy_(target, result)
+
+
+def _as_dtype(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return tensors if tensors[0].dtype is dtype else [t.to(dtype) for t in tensors]
+
+
+class _Machine:
+    """Registers hold a list with one tensor for each piece, or one number for them all."""
+
+    def __init__(self, inputs: list[list[Tensor]], others: list[Any], dtype: torch.dtype) -> None:
+        self._registers: list[Any] = [*inputs, *others]
+        self._params, self._dtype = inputs[0], dtype
+        self._writable = set(range(len(inputs))) - {1}  # Never the gradients.
+
+    def run(self, code: Listing) -> list[list[Tensor]]:
+        registers = self._registers
+        for instruction in code.instructions:
+            result = self._stacked(instruction) or self._foreach(instruction)
+            if result is None:
+                result = self._one_by_one(instruction)
+            self._writable.add(len(registers))
+            registers.append(result)
+            for register in instruction.dead:
+                registers[register] = None
+        return [registers[register] for register in code.outputs]
+
+    def _stacked(self, instruction: Instruction) -> list[Tensor] | None:
+        """An op on one number for each piece, such as its norm, as one op on a vector."""
+        node, args, _ = instruction
+        values = [self._registers[i] for i in args]
+        if (
+            len(self._params) < 4
+            or node.op in SHAPED
+            or node.op is Op.FULL
+            or isinstance(node.attr, Merged)
+        ):
+            return None
+        if any(n.dims != () for n in (node, *node.args)) or list not in map(type, values):
+            return None
+        stacked = [torch.stack(v) if isinstance(v, list) else v for v in values]
+        return list(interpreter.on_torch(node, stacked, self._params[0], self._dtype).unbind())
+
+    def _foreach(self, instruction: Instruction) -> Any:
+        """One call for the whole list, in place where the first argument is not needed again."""
+        node, args, _ = instruction
+        op, values = node.op, [self._registers[i] for i in args]
+        if op is Op.NORM and node.attr is None:
+            return list(torch._foreach_norm(values[0]))
+        if node.kind is not Kind.FLOAT or not values:
+            return None
+        order = list(range(len(args)))
+        merged, name = isinstance(node.attr, Merged), op.name.lower()
+        if (
+            op in _COMMUTATIVE
+            and not merged
+            and (
+                not isinstance(values[0], list)
+                or (self._reusable(instruction, 1) and not self._reusable(instruction, 0))
+            )
+        ):
+            order.reverse()
+        first, *rest = (values[i] for i in order)
+        options = {}
+        if not isinstance(first, list):
+            return None
+        if merged:
+            name, sign = node.attr
+            options["alpha" if name == "add" else "value"] = sign * rest.pop(0)
+        elif op in _BINARY or (op is Op.LERP and self._are_full(node, values)):
+            if isinstance(rest[-1], Tensor) and op not in (Op.MUL, Op.DIV):
+                rest[-1] = [rest[-1]] * len(first)  # As a bare tensor it would be read back.
+        elif op not in _UNARY:
+            return None
+        if self._reusable(instruction, order[0]):
+            getattr(torch, f"_foreach_{name}_")(first, *rest, **options)
+            return first
+        if op in (Op.SUB, Op.DIV) and not merged and self._reusable_on_cpu(instruction, 1):
+            for a, b in zip(first, rest[0], strict=True):
+                getattr(torch, name)(a, b, out=b)
+            return rest[0]
+        return list(getattr(torch, f"_foreach_{name}")(first, *rest, **options))
+
+    @staticmethod
+    def _are_full(node: Node, values: list[Any]) -> bool:
+        return all(isinstance(values[i], list) and node.args[i].dims == node.dims for i in (0, 1))
+
+    def _reusable(self, instruction: Instruction, position: int) -> bool:
+        node, args, dead = instruction
+        register = args[position]
+        return (
+            register in dead
+            and register in self._writable
+            and isinstance(self._registers[register], list)
+            and node.args[position].dims == node.dims
+        )
+
+    def _reusable_on_cpu(self, instruction: Instruction, position: int) -> bool:
+        """There `_foreach_` ops are loops anyway, and fresh memory costs more than the op."""
+        return self._params[0].is_cpu and self._reusable(instruction, position)
+
+    def _one_by_one(self, instruction: Instruction) -> Any:
+        node, args, _ = instruction
+        if node.op is Op.CONST:
+            return node.attr
+        values = [self._registers[i] for i in args]
+        results = [
+            interpreter.on_torch(
+                node, [v[i] if isinstance(v, list) else v for v in values], param, self._dtype
+            )
+            for i, param in enumerate(self._params)
+        ]
+        # Later ops may write to any result, so none may be a view.
+        return [t.clone() for t in results] if node.op in interpreter.VIEW_OPS else results

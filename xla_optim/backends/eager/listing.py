@@ -1,0 +1,145 @@
+"""A phase's tensor part as a list of instructions over numbered registers, for eager ops."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xla_optim.backends.batch import Member
+from xla_optim.backends.scalars import Values, for_member
+from xla_optim.compat.tensors import as_real, element_index
+from xla_optim.ir import interpreter, passes
+from xla_optim.ir.graph import Kind, Level, Node, schedule
+from xla_optim.ir.primitives import Op
+from xla_optim.ir.program import Phase, Program
+
+
+class Merged(NamedTuple):
+    """The attribute of an addition that has taken in a product, as torch's `addcmul` does."""
+
+    function: str
+    sign: int
+
+
+class Instruction(NamedTuple):
+    node: Node
+    args: tuple[int, ...]
+    dead: tuple[int, ...]  # Registers that nothing reads afterwards.
+
+
+class Listing(NamedTuple):
+    """Registers hold the inputs, the index, the coefficients, then each instruction's result."""
+
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+    shares_memory: tuple[bool, ...]  # Which outputs are an input, or may be a view of one.
+
+
+def decisions(coefficients: Sequence[Any]) -> tuple[bool | None, ...]:
+    """The conditions that the host has already settled."""
+    return tuple([value if isinstance(value, bool) else None for value in coefficients])
+
+
+@functools.lru_cache(maxsize=1024)
+def listing(
+    program: Program, phase: Phase, decided: tuple[bool | None, ...], *, merge: bool
+) -> Listing:
+    """Leaves out the branches not taken. With `merge`, uses ops like addcmul to save passes."""
+    registers = [*program.inputs, program.index, *phase.coefficients]
+    given, known = set(registers), dict(zip(phase.coefficients, decided, strict=False))
+    new = passes.rewrite(phase.outputs, passes.take_branches(known), given)
+    outputs = [new[node] for node in phase.outputs]
+    if merge:
+        outputs = _merge_products(outputs, given)
+
+    body = schedule(outputs, given)
+    number = {node: register for register, node in enumerate([*registers, *body])}
+    last_reader = {arg: node for node in body for arg in node.args if arg not in outputs}
+    instructions = tuple(
+        Instruction(
+            node,
+            tuple(number[arg] for arg in node.args),
+            tuple({number[arg] for arg in node.args if last_reader.get(arg) is node}),
+        )
+        for node in body
+    )
+    shares = tuple(node in given or node.op in interpreter.VIEW_OPS for node in outputs)
+    return Listing(instructions, tuple(number[node] for node in outputs), shares)
+
+
+def run_listing(
+    program: Program,
+    phase: Phase,
+    inputs: Sequence[Tensor],
+    values: Values,
+    place: int,
+    member: Member,
+) -> list[Tensor]:
+    """The phase's outputs for one member of a batch."""
+    coefficients = [for_member(node, values[node], place) for node in phase.coefficients]
+    code = listing(program, phase, decisions(coefficients), merge=False)
+    first_index = member.first_index if phase.uses_index else None
+    dense = [x if x.layout is torch.strided else x.to_dense() for x in inputs]
+    return compute(code, program.dtype, dense, first_index, coefficients)
+
+
+def compute(
+    code: Listing,
+    dtype: torch.dtype,
+    inputs: Sequence[Tensor],
+    first_index: int | None,
+    coefficients: Sequence[Any],
+) -> list[Tensor]:
+    """Results that share no memory with the inputs. torch.compile can trace this."""
+    # Autograd saves the inputs, so under differentiable=True they must not be overwritten.
+    copy = torch.is_grad_enabled()
+    registers: list[Any] = [as_real(x).to(dtype, copy=copy) for x in inputs]
+    param = registers[0]
+    registers += [None if first_index is None else element_index(param, first_index), *coefficients]
+    for node, args, dead in code.instructions:
+        registers.append(interpreter.on_torch(node, [registers[i] for i in args], param, dtype))
+        for register in dead:
+            registers[register] = None
+    return [
+        registers[i].clone() if shares else registers[i]
+        for i, shares in zip(code.outputs, code.shares_memory, strict=True)
+    ]
+
+
+def _merge_products(outputs: list[Node], given: set[Node]) -> list[Node]:
+    order = schedule(outputs, given)
+    uses = Counter([*outputs, *(arg for node in order for arg in node.args)])
+    new: dict[Node, Node] = {}
+    for node in order:
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        new[node] = _merged(dataclasses.replace(node, args=args), uses)
+        uses[new[node]] = uses[node]
+    return [new.get(node, node) for node in outputs]
+
+
+def _merged(node: Node, uses: Counter[Node]) -> Node:
+    """`x ± s * a`, `x ± s * a * b` and `x ± s * a / b`, for a host number s, as one op each."""
+    if node.op not in (Op.ADD, Op.SUB) or node.kind is not Kind.FLOAT:
+        return node
+    x, term = node.args
+
+    def is_full(*nodes: Node) -> bool:
+        return all(n.level is Level.TENSOR and n.dims == node.dims for n in nodes)
+
+    def is_scaled(n: Node) -> bool:
+        single = n.op is Op.MUL and uses[n] == 1
+        return single and n.args[0].level is Level.HOST and is_full(n.args[1])
+
+    sign = 1 if node.op is Op.ADD else -1
+    if is_full(x) and is_scaled(term):
+        return dataclasses.replace(node, args=(x, *term.args), attr=Merged("add", sign))
+    if term.op in (Op.MUL, Op.DIV) and uses[term] == 1:
+        scaled, other = term.args
+        if is_full(x, other) and is_scaled(scaled):
+            merged = Merged(f"addc{term.op.name.lower()}", sign)
+            return dataclasses.replace(node, args=(x, *scaled.args, other), attr=merged)
+    return node

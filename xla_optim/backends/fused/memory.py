@@ -1,0 +1,43 @@
+"""What the back ends that walk raw memory have in common."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.native import NativeRunner, obstacle_to_lists
+from xla_optim.compat.tensors import Layouts
+from xla_optim.ir.graph import Node
+from xla_optim.ir.program import Program
+
+
+def obstacle_to_fusing(batch: Batch) -> str | None:
+    if problem := obstacle_to_lists(batch):
+        return problem
+    return None if batch.traits.dense else "a parameter is strided, or laid out unlike its gradient"
+
+
+class FusedRunner(NativeRunner):
+    def __init__(
+        self, batch: Batch, step: Step, program: Program, wanted: Sequence[Node] | None = None
+    ) -> None:
+        super().__init__(batch, step, program, wanted)
+        self._layouts = Layouts(self._written(step)), Layouts(step.grads(batch))
+
+    def fits(self, step: Step) -> bool:
+        """Checks everything that the kernel takes on trust."""
+        written = self._written(step)
+        return (
+            self._scalars.fits(step)
+            and self._layouts[0].match(written)
+            and self._layouts[1].match(step.grads(self._batch))
+            and [list(map(Tensor.data_ptr, written))] == self._expected
+        )
+
+    def _describe(self, step: Step) -> list[object]:
+        return [list(map(Tensor.data_ptr, self._written(step)))]
+
+    def _mark_written(self, step: Step) -> None:
+        grads = step.grads(self._batch) if self._program.writes_grad else []
+        torch.autograd.graph.increment_version([*self._written(step), *grads])

@@ -1,0 +1,161 @@
+"""How tensors are made, moved and read on a kind of device. This is the way of torch's own."""
+
+import contextlib
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim.backends.batch import Batch
+from xla_optim.compat.tensors import as_real, is_plain, storage_id
+from xla_optim.ir import interpreter
+from xla_optim.ir.graph import Node, schedule
+from xla_optim.ir.primitives import Combine, Op
+from xla_optim.ir.program import Program
+
+Span = tuple[object, int, int]  # The memory that a tensor lies in, and from where to where.
+WHOLE = (0, 2**63)
+
+
+class Platform:
+    rank = 0
+    """Totals are gathered on the device of the highest rank."""
+    has_graphs = True
+    """Whether `capturable` and `fused` ask for counts on the device."""
+    shares_checkpoints = True
+    """Whether loading keeps a checkpoint's tensors, as torch does."""
+    address: Callable[[Tensor], int] = staticmethod(Tensor.data_ptr)
+
+    def dtype_on_device(self, tensor: Tensor) -> torch.dtype:
+        return tensor.dtype
+
+    def needs_integer_counts(self) -> bool:
+        return False
+
+    def check(self, program: Program, grad: Tensor | None, label: str) -> None:
+        """Raise if the device cannot take this."""
+
+    def advice(self, owner: str, params: Sequence[Tensor], grads: Sequence[Any]) -> str | None:
+        """A warning about a first step that is probably a mistake."""
+        return None
+
+    def span(self, tensor: Tensor) -> Span:
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        length = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+        start = tensor.data_ptr()
+        memory = storage_id(tensor) if tensor.is_meta else tensor.device
+        return memory, start, start + length * tensor.element_size()
+
+    # State is made and converted as drafts, which `place` then puts on the device.
+
+    def new_draft(
+        self, param: Tensor, shape: Sequence[int], fill: Any, dtype: torch.dtype
+    ) -> Tensor:
+        if shape == param.shape:
+            return torch.full_like(param.detach(), fill, dtype=dtype)
+        return param.detach().new_full(shape, fill, dtype=dtype)
+
+    def draft_source(self, param: Tensor) -> Tensor:
+        """The parameter, where drafts are made."""
+        return param.detach()
+
+    def as_draft(self, tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
+        """`tensor` itself if a step can use it."""
+        return tensor.to(param.device, dtype)
+
+    def place(self, draft: Tensor, param: Tensor) -> Tensor:
+        return draft
+
+    def place_scalars(self, batch: Batch, column: Tensor) -> list[Tensor]:
+        return [number.to(batch.device, copy=True) for number in column.unbind()]
+
+    def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)
+
+    def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The same on the CPU."""
+        return [tensor.detach().cpu() for tensor in tensors]
+
+    def copy_for_loading(self, tensors: list[Tensor], params: list[Tensor]) -> list[Tensor]:
+        """Drafts, for these parameters, from a checkpoint's tensors on this kind of device."""
+        return tensors
+
+    def make_readable(self, tensors: list[Tensor]) -> None:
+        """Prepares state for being read entry by entry."""
+
+    def for_saving(self, state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
+        return state
+
+    def settle(self, tensors: list[Tensor]) -> None:
+        """Runs whatever is recorded for these tensors but not launched."""
+
+    def launching(self, device: torch.device, *, compiling: bool) -> AbstractContextManager[None]:
+        """A context around a step."""
+        return contextlib.nullcontext()
+
+    def overwrite(self, old: Tensor, new: Tensor) -> Tensor:
+        return old.copy_(new)  # In place, for CUDA graphs.
+
+    def evaluate(
+        self, outputs: tuple[Node, ...], facts: Mapping[str, Tensor], dtype: torch.dtype
+    ) -> list[Tensor]:
+        """Scalar maths on facts."""
+        inputs, computed = split_facts(outputs)
+        values: dict[Node, Any] = {
+            node: facts[node.attr].reshape(()).to(interpreter.torch_dtype(node.kind, dtype))
+            for node in inputs
+        }
+        interpreter.run_on_torch(computed, values, values[inputs[0]], dtype)
+        return [values[node] for node in outputs]
+
+    def total(self, combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """Joins all elements of tensors that are on one device."""
+        narrow = combine is Combine.NORM and dtype is torch.float32
+        if not (narrow and tensors[0].is_cuda):
+            found = _join(combine, tensors, dtype)
+            if not (narrow and type(found) is Tensor and found.is_cpu and math.isinf(found)):
+                return found
+        # The squares of finite numbers may overflow float32.
+        wide = _join(combine, tensors, torch.float64)
+        return torch.where(wide.isinf(), wide, wide.clamp(max=torch.finfo(dtype).max)).to(dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def split_facts(outputs: tuple[Node, ...]) -> tuple[list[Node], list[Node]]:
+    nodes = schedule(outputs)
+    return [n for n in nodes if n.op is Op.FACT], [n for n in nodes if n.op is not Op.FACT]
+
+
+def _join(combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    order = math.inf if combine is Combine.LARGEST else 2
+    alike: dict[object, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if tensor.layout is not torch.strided:
+            tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.to_dense()
+        if tensor.is_complex():
+            tensor = tensor.abs() if combine is Combine.LARGEST else as_real(tensor)
+        if tensor.numel():
+            alike[tensor.dtype, getattr(tensor, "device_mesh", None)].append(tensor)
+    parts: list[Tensor] = []
+    for some in alike.values():
+        if is_plain(some[0]) and combine is not Combine.SUM:
+            parts += torch._foreach_norm(some, order, dtype=dtype)
+            continue
+        for tensor in some:
+            is_sum = combine is Combine.SUM
+            part = (
+                tensor.sum(dtype=dtype)
+                if is_sum
+                else torch.linalg.vector_norm(tensor, order, dtype=dtype)
+            )
+            # Each rank of a distributed tensor holds only its own part.
+            parts.append(part.full_tensor() if hasattr(part, "full_tensor") else part)
+    if not parts:
+        return torch.zeros((), dtype=dtype, device=tensors[0].device)
+    column = torch.stack(parts)
+    return column.sum() if combine is Combine.SUM else torch.linalg.vector_norm(column, order)

@@ -1,0 +1,1 @@
+"""The whole update as one cached XLA computation."""

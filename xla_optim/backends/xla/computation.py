@@ -1,0 +1,337 @@
+"""Builds and caches the XLA computation that runs one phase for a set of parameters."""
+
+import functools
+import itertools
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from xla_optim.backends.xla.lowering import Lowered, Lowering
+from xla_optim.backends.xla.packs import SHORT_ROW_ELEMENTS
+from xla_optim.compat.xla_builder import Builder, Computation, XlaOp
+from xla_optim.ir.graph import Level, Node, Total, schedule
+from xla_optim.ir.primitives import Combine, Op
+from xla_optim.ir.program import Phase, Program, arguments_below
+
+TensorType: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
+Values: TypeAlias = dict[Node, Lowered]
+
+
+class Ref(NamedTuple):
+    """One of a runner's tensors, or one row of it."""
+
+    input: int
+    row: int | None = None
+
+
+class MemberRefs(NamedTuple):
+    inputs: tuple[Ref, ...]  # As in `Program.inputs`.
+    scalars: tuple[Ref, ...]  # Empty while scalar state is on the host.
+    first_index: int
+
+
+class Part(NamedTuple):
+    """One batch's share of a computation."""
+
+    program: Program
+    phase: Phase
+    members: tuple[MemberRefs, ...]
+    live: tuple[tuple[Node, int], ...]  # Options and facts that are device tensors.
+    # For each member, which set of coefficients it takes. It never depends on their values.
+    sets: tuple[int, ...]
+    counts_agree: bool  # Whether the scalar state on the device is the same for all.
+
+
+class Blueprint(NamedTuple):
+    """Everything that a computation depends on. It holds no number that can change."""
+
+    types: tuple[TensorType, ...]  # The last is the vector of the host's results.
+    used: tuple[int, ...]  # Those that are passed.
+    written: int  # The first so many are replaced by the outputs. With none, it measures.
+    parts: tuple[Part, ...]
+
+
+# No two builds hash alike, so replica threads must share one to share a compile.
+lock = threading.Lock()
+
+
+def computation(blueprint: Blueprint) -> Computation:
+    with lock:
+        return _build(blueprint)
+
+
+@functools.lru_cache(maxsize=128)
+def _build(blueprint: Blueprint) -> Computation:
+    return _Assembly(blueprint).build()
+
+
+@functools.lru_cache(maxsize=2048)
+def scalar_nodes(program: Program, phase: Phase) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """The new scalar state that the device stores, and the host's results that it reads."""
+    stores = phase is program.update and program.scalars_on_device
+    results = tuple(program.new_scalars.values()) if stores else ()
+    read = arguments_below(Level.DEVICE, schedule([*phase.outputs, *results]))
+    direct = [node for node in results if node.level is Level.HOST and node.op is not Op.CONST]
+    return results, tuple(dict.fromkeys([*read, *direct]))
+
+
+def load(builder: Builder, op: XlaOp, stored: TensorType, dtype: torch.dtype) -> Lowered:
+    """An input in the dtype of the arithmetic. A complex one gains an axis of size 2."""
+    kind, shape = stored
+    if kind.is_complex:
+        parts = [builder.op(name, op) for name in ("Real", "Imag")]
+        parts = [builder.op("Reshape", part, sizes=[*shape, 1]) for part in parts]
+        op, shape = builder.op("ConcatInDim", *parts, dimension=len(shape)), (*shape, 2)
+    return Lowered(op if kind is dtype else builder.convert(op, dtype), shape)
+
+
+@functools.lru_cache(maxsize=2048)
+def _param_follows_state(program: Program) -> bool:
+    """Whether the new parameter is an element-wise function of new state, and not of old."""
+    new_param, *new_state = program.update.outputs
+    old_state = {program.index, *program.tensors.values()}
+    return program.elementwise and old_state.isdisjoint(schedule([new_param], new_state))
+
+
+def _leading_axis(members: int) -> list[int]:
+    """A single member is not stacked."""
+    return [members] if members > 1 else []
+
+
+class _Assembly:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._types = blueprint, blueprint.types
+        self._builder = Builder("xla_optim_update" if blueprint.written else "xla_optim_measure")
+        self._op = self._builder.op
+        # Last to first, as `xla_runtime.record` passes them.
+        self._inputs = {i: self._builder.parameter(*self._types[i]) for i in blueprint.used[::-1]}
+        self._outputs = [self._inputs[index] for index in range(blueprint.written)]
+        self._new_rows: dict[int, dict[int, XlaOp]] = defaultdict(dict)
+        self._terms: dict[Total, list[Lowered]] = defaultdict(list)
+        self._uploads, self._uploads_read = self._inputs.get(len(self._types) - 1), 0
+        if self._uploads and self._types[-1][0] is torch.int32:
+            # The bits of floats that torch_xla would narrow.
+            self._uploads = self._builder.bitcast(self._uploads, torch.float32)
+        is_long = any(dtype in (torch.int64, torch.float64) for dtype, _ in self._types)
+        self._counter = torch.int64 if is_long else torch.int32
+
+    def build(self) -> Computation:
+        for part in self._blueprint.parts:
+            coefficients = self._scalar_part(part)
+            for places in self._stacks(part):
+                (self._measure if part.phase.totals else self._update)(part, places, coefficients)
+        for index, new in self._new_rows.items():
+            rows = [
+                new[row] if row in new else self._slice(self._inputs[index], row, 1)
+                for row in range(self._types[index][1][0])
+            ]
+            self._outputs[index] = self._op("ConcatInDim", *rows, dimension=0)
+        lowering = Lowering(self._builder, self._blueprint.parts[0].program.dtype)
+        totals = [lowering.total(total.combine, terms) for total, terms in self._terms.items()]
+        return self._builder.build(self._op("Tuple", *self._outputs, *totals))
+
+    def _scalar_part(self, part: Part) -> Values:
+        """Each value is one number, or one for each set."""
+        program, sets = part.program, max(part.sets) + 1
+        lowering = Lowering(self._builder, program.dtype, rows=sets, counter=self._counter)
+
+        def as_value(vector: XlaOp, node: Node, *, varies: bool) -> Lowered:
+            vector = vector if varies else self._op("Reshape", self._slice(vector, 0, 1), sizes=[])
+            return Lowered(lowering.cast(vector, node.kind), (), varies)
+
+        results, uploads = scalar_nodes(program, part.phase)
+        values: Values = {}
+        for node in uploads:
+            vector = self._slice(self._uploads, self._uploads_read, sets)
+            values[node] = as_value(vector, node, varies=sets > 1)
+            self._uploads_read += sets
+        for node, index in part.live:
+            number = self._op("Reshape", self._inputs[index], sizes=[])
+            values[node] = Lowered(lowering.cast(number, node.kind), ())
+        columns = list(zip(*(member.scalars for member in part.members), strict=True))
+        for node, refs in zip(program.scalars.values(), columns, strict=False):
+            if results or node in part.phase.nodes:
+                vector = self._read(refs, stacked=True, dtype=lowering.dtype_of(node.kind))
+                values[node] = as_value(vector, node, varies=not part.counts_agree)
+
+        lowering.run(schedule([*part.phase.coefficients, *results], values), values)
+        each = Lowering(self._builder, program.dtype, rows=len(part.members))
+        for node, refs in zip(results, columns, strict=False):
+            new = each.expand(self._for_members(values[node], part.sets), (), True)
+            self._write(refs, new, stacked=True)
+        return values
+
+    def _stacks(self, part: Part) -> Iterator[range]:
+        """Runs of members whose state is whole packs, which are updated as one tensor."""
+        start = 0
+        while start < len(part.members):
+            state = part.members[start].inputs[2:]
+            is_first_row = state and state[0].row == 0 and not part.program.has_products
+            size = self._types[state[0].input][1][0] if is_first_row else 1
+            members = part.members[start : start + size]
+            columns = zip(*(member.inputs[2:] for member in members), strict=True)
+            size = size if all(map(self._is_whole_pack, columns)) else 1
+            yield range(start, start + size)
+            start += size
+
+    def _measure(self, part: Part, places: range, coefficients: Values) -> None:
+        values = self._load(part, places, coefficients)
+        lowering = self._run(part, places, values, part.phase.outputs)
+        for total, node in zip(part.phase.totals, part.phase.outputs, strict=True):
+            shape = values[node].shape
+            term = Lowered(
+                lowering.expand(values[node], shape, len(places) > 1), shape, len(places) > 1
+            )
+            if (
+                total.combine is Combine.LARGEST
+                and self._type(part.members[places[0]].inputs[0])[0].is_complex
+            ):
+                squares = self._builder.reduce(
+                    self._op("Square", term.op), "Add", part.program.dtype, [term.rank - 1]
+                )
+                term = Lowered(self._op("Sqrt", squares), shape[:-1], term.stacked)
+            self._terms[total].append(term)
+
+    def _update(self, part: Part, places: range, coefficients: Values) -> None:
+        program, outputs = part.program, part.phase.outputs
+        every_output = range(len(outputs))
+        values = self._load(part, places, coefficients)
+        is_short = math.prod(self._shape(part, places)) <= SHORT_ROW_ELEMENTS
+        if len(places) == 1 or is_short or not _param_follows_state(program):
+            self._compute(part, places, values, every_output)
+            return
+        # Each parameter is updated where it lies, which saves copying it to the stack and back.
+        self._compute(part, places, values, every_output[1:])
+        for row, place in enumerate(places):
+            alone = range(place, place + 1)
+            own = self._load(part, alone, coefficients, state=False)
+            for node in outputs[1:]:
+                new = values[node]
+                own[node] = self._rows(new, row, 1) if new.stacked else new
+            self._compute(part, alone, own, every_output[:1])
+
+    def _load(
+        self, part: Part, places: range, coefficients: Values, *, state: bool = True
+    ) -> Values:
+        """The members' inputs and coefficients. Those of several members are stacked."""
+        stacked, lead = len(places) > 1, _leading_axis(len(places))
+        columns = zip(*(part.members[place].inputs for place in places), strict=True)
+        values = {}
+        for node, refs in zip(part.program.inputs[: None if state else 2], columns, strict=False):
+            if node in part.phase.nodes:
+                dtype, shape = self._type(refs[0])
+                op = self._read(
+                    refs,
+                    stacked,
+                    dtype=part.program.dtype if node is part.program.grad else None,
+                    shape=shape,
+                )
+                loaded = load(self._builder, op, (dtype, (*lead, *shape)), part.program.dtype)
+                values[node] = Lowered(loaded.op, loaded.shape[len(lead) :], stacked)
+        sets = part.sets[places.start : places.stop]
+        for node in part.phase.coefficients:
+            values[node] = self._for_members(coefficients[node], sets)
+        return values
+
+    def _for_members(self, value: Lowered, sets: Sequence[int]) -> Lowered:
+        """From one number for each set, one for each of these members, or one for them all."""
+        if not value.stacked:
+            return value
+        if len(set(sets)) == 1 or list(sets) == list(range(sets[0], sets[0] + len(sets))):
+            return self._rows(value, sets[0], len(set(sets)))
+        runs = [
+            self._op("Broadcast", self._rows(value, own, 1).op, sizes=[len(list(run))])
+            for own, run in itertools.groupby(sets)
+        ]
+        return Lowered(self._op("ConcatInDim", *runs, dimension=0), (), True)
+
+    def _shape(self, part: Part, places: range) -> tuple[int, ...]:
+        dtype, shape = self._type(part.members[places[0]].inputs[0])
+        return (*shape, 2) if dtype.is_complex else shape
+
+    def _run(self, part: Part, places: range, values: Values, wanted: Sequence[Node]) -> Lowering:
+        program, shape = part.program, self._shape(part, places)
+        lowering = Lowering(self._builder, program.dtype, shape, len(places), self._counter)
+        if part.phase.uses_index:
+            first = [part.members[place].first_index for place in places]
+            values[program.index] = lowering.element_index(first, len(places) > 1)
+        lowering.run(schedule(wanted, values), values)
+        return lowering
+
+    def _compute(self, part: Part, places: range, values: Values, outputs: range) -> None:
+        """Adds to `values` what these of the update's outputs need, and writes them."""
+        program, stacked = part.program, len(places) > 1
+        lowering = self._run(part, places, values, [part.phase.outputs[i] for i in outputs])
+        for index in outputs:
+            value, source = (
+                values[part.phase.outputs[index]],
+                program.inputs.index(program.targets[index]),
+            )
+            refs = tuple(part.members[place].inputs[source] for place in places)
+            new = lowering.expand(value, value.shape, stacked)
+            dtype, shape = self._type(refs[0])
+            if dtype.is_complex:
+                new = self._as_complex(new, dtype, [*_leading_axis(len(places)), *shape])
+            self._write(refs, new, stacked)
+
+    def _rows(self, value: Lowered, start: int, count: int) -> Lowered:
+        """Some rows of a stacked value. A single one loses the leading axis."""
+        sizes = [*_leading_axis(count), *value.shape]
+        rows = self._op("Reshape", self._slice(value.op, start, count), sizes=sizes)
+        return Lowered(rows, value.shape, count > 1)
+
+    def _as_complex(self, pairs: XlaOp, dtype: torch.dtype, sizes: list[int]) -> XlaOp:
+        real, imaginary = (
+            self._builder.convert(
+                self._op("Reshape", self._slice(pairs, part, 1, len(sizes)), sizes=sizes), dtype
+            )
+            for part in (0, 1)
+        )
+        return self._op("Add", real, self._op("Mul", imaginary, self._builder.constant(1j, dtype)))
+
+    def _read(
+        self,
+        refs: tuple[Ref, ...],
+        stacked: bool,
+        dtype: torch.dtype | None = None,
+        shape: tuple[int, ...] = (),
+    ) -> XlaOp:
+        """Tensors of differing dtypes are converted to `dtype`."""
+        if stacked and self._is_whole_pack(refs):
+            return self._inputs[refs[0].input]
+        is_mixed = len({self._types[ref.input][0] for ref in refs}) > 1
+        rows = []
+        for index, row in refs:
+            op = self._inputs[index] if row is None else self._slice(self._inputs[index], row, 1)
+            op = self._builder.convert(op, dtype) if is_mixed and dtype else op
+            rows.append(self._op("Reshape", op, sizes=[1] * stacked + list(shape)))
+        return self._op("ConcatInDim", *rows, dimension=0) if stacked else rows[0]
+
+    def _write(self, refs: tuple[Ref, ...], new: XlaOp, stacked: bool) -> None:
+        if stacked and self._is_whole_pack(refs):
+            self._outputs[refs[0].input] = self._builder.convert(new, self._type(refs[0])[0])
+            return
+        for place, ref in enumerate(refs):
+            dtype, shape = self._type(ref)
+            own = self._builder.convert(self._slice(new, place, 1) if stacked else new, dtype)
+            if ref.row is None:
+                self._outputs[ref.input] = self._op("Reshape", own, sizes=shape)
+            else:
+                self._new_rows[ref.input][ref.row] = self._op("Reshape", own, sizes=[1, *shape])
+
+    def _is_whole_pack(self, refs: tuple[Ref, ...]) -> bool:
+        index, row = refs[0]
+        return row == 0 and refs == tuple(Ref(index, i) for i in range(self._types[index][1][0]))
+
+    def _type(self, ref: Ref) -> TensorType:
+        dtype, shape = self._types[ref.input]
+        return dtype, shape if ref.row is None else shape[1:]
+
+    def _slice(self, x: XlaOp, start: int, length: int, dim: int = 0) -> XlaOp:
+        return self._op(
+            "SliceInDim", x, start_index=start, limit_index=start + length, dimno=dim, stride=1
+        )

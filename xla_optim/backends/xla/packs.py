@@ -1,0 +1,112 @@
+"""Packs: the state of several small parameters stacked in one XLA tensor, so that a step handles
+fewer. `optimizer.state` holds lasting views of the rows, and only they keep a pack alive.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xla_optim.compat import xla_runtime, xla_writes
+from xla_optim.compat.tensors import is_xla, storage_id
+
+# Packing trades a device copy for host time, which only pays for small tensors.
+PACKED_ELEMENTS = 2**14
+# Up to here, as for biases and norms, the copy costs next to nothing.
+SHORT_ROW_ELEMENTS = 2**10
+
+_RECORD = "_xla_optim_pack"
+
+
+def rows_per_pack(shape: Sequence[int]) -> int:
+    """XLA compiles equal kernels once, so several short packs compile faster than one long one."""
+    elements = math.prod(shape)
+    if not 0 < elements <= PACKED_ELEMENTS:
+        return 1
+    return 32 if elements <= SHORT_ROW_ELEMENTS else 8
+
+
+@dataclass(eq=False)
+class Record:
+    """What is known about a pack. It is an attribute of the stacked tensor.
+
+    A view that has been used holds a pending slice, which would be an output of the next graph.
+    So between uses each holds its stand-in, which also shows that nobody has touched it.
+    """
+
+    stand_ins: list[Tensor]
+    uniform_at: int | None = None
+
+
+class Row(NamedTuple):
+    pack: Tensor
+    place: int
+
+
+class Packer:
+    """Makes packs. Those of one shape share their stand-ins."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stand_ins: dict[object, list[Tensor]] = {}
+
+    def pack(self, stacked: Tensor, *, uniform: bool = False) -> list[Tensor]:
+        """The rows of a CPU tensor, on the device."""
+        stand_ins = self._stand_ins.setdefault((stacked.shape[1:], stacked.dtype), [])
+        # A stand-in is never read. If it were, it should not pass for a value.
+        poison = torch.full_like(stacked[0], math.nan if stacked.is_floating_point() else -1)
+        stand_ins += xla_runtime.upload_bare(
+            [poison] * (len(stacked) - len(stand_ins)), self._device
+        )
+        pack = xla_runtime.upload(stacked, self._device)
+        setattr(pack, _RECORD, Record(stand_ins[: len(stacked)]))
+        with xla_runtime.lazily():
+            rows = [pack[place] for place in range(len(stacked))]
+        xla_writes.outdate_views(pack)
+        for row, stand_in in zip(rows, stand_ins, strict=False):
+            xla_writes.park(row, stand_in)
+        set_uniform(pack, uniform)
+        return rows
+
+
+def record(pack: Tensor) -> Record:
+    found: Record = getattr(pack, _RECORD)
+    return found
+
+
+def is_uniform(pack: Tensor) -> bool:
+    """Whether all rows are known to be equal, without reading them. Every edit changes the id."""
+    return record(pack).uniform_at == xla_runtime.tensor_id(pack)
+
+
+def set_uniform(pack: Tensor, uniform: bool) -> None:
+    record(pack).uniform_at = xla_runtime.tensor_id(pack) if uniform else None
+
+
+def row_of(entry: Any) -> Row | None:
+    """The row that a state entry is, unless it is another tensor or has been reshaped."""
+    pack = entry._base if type(entry) is Tensor and is_xla(entry) else None
+    if pack is None or not hasattr(pack, _RECORD) or storage_id(entry) != storage_id(pack):
+        return None
+    held = xla_runtime.unwrap(entry)
+    for place, stand_in in enumerate(record(pack).stand_ins):
+        if held is stand_in:
+            return Row(pack, place)
+    numbered = torch.arange(pack.numel(), dtype=torch.int32, device="cpu").view(pack.shape)
+    picked = xla_writes.replay_view(entry, numbered)
+    if entry.dtype is not pack.dtype or picked.shape != pack.shape[1:]:
+        return None
+    place = int(picked.reshape(-1)[0]) // picked.numel()
+    return Row(pack, place) if torch.equal(picked, numbered[place]) else None
+
+
+def compute_rows(entries: list[Tensor]) -> None:
+    """Gives the rows their values with one small program. Read one by one, each would compile."""
+    packs = {id(x._base): x._base for x in entries if hasattr(x._base, _RECORD)}
+    rows = [entry for entry in entries if id(entry._base) in packs]
+    xla_runtime.launch_if_pending([pack for pack in packs.values() if pack is not None])
+    if rows and xla_runtime.is_pending(rows):
+        xla_runtime.compute(rows)

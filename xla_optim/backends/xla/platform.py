@@ -1,0 +1,132 @@
+"""How tensors are made, moved and read on XLA, where every op is recorded and compiled."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim.backends.batch import Batch
+from xla_optim.backends.platform import WHOLE, Platform, Span, split_facts
+from xla_optim.backends.xla import packs, small_programs, state
+from xla_optim.compat import spmd, xla_runtime
+from xla_optim.compat.tensors import is_xla, storage_id
+from xla_optim.ir.graph import Node
+from xla_optim.ir.primitives import Combine
+from xla_optim.ir.program import Program
+
+
+class XlaPlatform(Platform):
+    rank = 1
+    has_graphs = False
+    shares_checkpoints = False  # Copies can be packed and sharded.
+    address = staticmethod(storage_id)
+
+    def dtype_on_device(self, tensor: Tensor) -> torch.dtype:
+        return xla_runtime.device_type(tensor)[0]
+
+    def needs_integer_counts(self) -> bool:
+        return xla_runtime.narrows_float32()
+
+    def check(self, program: Program, grad: Tensor | None, label: str) -> None:
+        if grad is not None and grad.layout is not torch.strided:
+            raise RuntimeError(
+                f"XLA does not support sparse gradients, and {label} has one. Build the "
+                "embedding with sparse=False."
+            )
+        wide = [key for key, dtype in program.storage.items() if dtype is torch.float32]
+        if wide and program.param_dtype.itemsize < 4 and xla_runtime.narrows_float32():
+            raise ValueError(
+                f"The options ask for {wide[-1]!r} in float32, which XLA_USE_BF16 or "
+                "XLA_DOWNCAST_BF16 turns into bfloat16. Unset it, and cast the model itself. In "
+                'place of master_weights, rounding="stochastic" or "kahan" also works.'
+            )
+
+    def advice(self, owner: str, params: Sequence[Tensor], grads: Sequence[Any]) -> str | None:
+        """`model.to("xla")` makes new parameters, and leaves the optimizer with the old ones."""
+        on_cpu = [g for p, g in zip(params, grads, strict=True) if p.is_cpu and p.requires_grad]
+        if not (xla_runtime.is_imported() and on_cpu and all(grad is None for grad in on_cpu)):
+            return None
+        return (
+            f"None of the {len(on_cpu)} CPU parameters of {owner} has a gradient, so they are "
+            "not being trained. If the model was moved to an XLA device after the optimizer was "
+            "built, build the optimizer after model.to(device)."
+        )
+
+    def span(self, tensor: Tensor) -> Span:
+        row = packs.row_of(tensor)  # There are no offsets or strides to tell other views apart.
+        return (storage_id(tensor), *((row.place, row.place + 1) if row else WHOLE))
+
+    # Drafts are on the CPU, to be device data before the first step.
+
+    def new_draft(
+        self, param: Tensor, shape: Sequence[int], fill: Any, dtype: torch.dtype
+    ) -> Tensor:
+        return torch.full(shape, fill, dtype=dtype, device="cpu")
+
+    def draft_source(self, param: Tensor) -> Tensor:
+        return param.detach().cpu()
+
+    def as_draft(self, tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
+        is_usable = (tensor.device, tensor.dtype) == (param.device, dtype)
+        if is_usable and not spmd.lacks_sharding(tensor, param):
+            return tensor
+        return tensor.detach().cpu().to(dtype)
+
+    def place(self, draft: Tensor, param: Tensor) -> Tensor:
+        return draft if is_xla(draft) else spmd.upload_like(draft, param)
+
+    def place_scalars(self, batch: Batch, column: Tensor) -> list[Tensor]:
+        return state.upload_scalars(batch, column)
+
+    def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return xla_runtime.upload(tensor, device) if tensor.is_cpu else tensor.to(device)
+
+    def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
+        self.make_readable(tensors)
+        self.settle(tensors)
+        return [tensor.detach() for tensor in xla_runtime.download(tensors)]
+
+    def copy_for_loading(self, tensors: list[Tensor], params: list[Tensor]) -> list[Tensor]:
+        return self.fetch(tensors)
+
+    @torch.inference_mode(False)
+    def make_readable(self, tensors: list[Tensor]) -> None:
+        packs.compute_rows([tensor for tensor in tensors if type(tensor) is Tensor])
+
+    def for_saving(self, state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
+        """Puts sharded state that is smaller than its parameter on the CPU.
+
+        It is replicated along the axes that it lacks, and torch_xla's SPMD planner silently
+        leaves partly replicated tensors out of a checkpoint.
+        """
+        factored = {
+            key: x
+            for key, x in (state.items() if spmd.is_on() else ())
+            if isinstance(x, Tensor) and is_xla(x) and x.ndim and x.shape != param.shape
+        }
+        self.settle(list(factored.values()))
+        return state | {key: x.cpu() for key, x in factored.items()} if factored else state
+
+    def settle(self, tensors: list[Tensor]) -> None:
+        xla_runtime.launch_if_pending(tensors)
+
+    def launching(self, device: torch.device, *, compiling: bool) -> AbstractContextManager[None]:
+        """Under torch.compile and in eager mode, nobody will call `torch_xla.sync()`."""
+        if compiling or xla_runtime.is_eager():
+            return xla_runtime.one_execution(device)
+        return contextlib.nullcontext()
+
+    def overwrite(self, old: Tensor, new: Tensor) -> Tensor:
+        return new
+
+    def evaluate(
+        self, outputs: tuple[Node, ...], facts: Mapping[str, Tensor], dtype: torch.dtype
+    ) -> list[Tensor]:
+        inputs = [facts[node.attr] for node in split_facts(outputs)[0]]
+        return small_programs.evaluate(outputs, inputs, dtype)
+
+    def total(self, combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        return small_programs.total(combine, list(tensors), dtype)

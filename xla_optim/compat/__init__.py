@@ -1,0 +1,1 @@
+"""The private API of torch and torch_xla, and the differences between their releases."""

@@ -1,0 +1,99 @@
+"""Small questions about, and views of, torch tensors."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# torch's type stubs lack this attribute, which is several times cheaper than `device.type`.
+is_xla: Callable[[Tensor], bool] = operator.attrgetter("is_xla")
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False for subclasses such as DTensor, whose memory is not ours to address."""
+    kind = type(tensor)
+    if kind is Tensor:
+        return True
+    ordinary = torch.nn.Parameter
+    return (
+        kind.__torch_dispatch__ is ordinary.__torch_dispatch__
+        and kind.__torch_function__ is ordinary.__torch_function__
+    )
+
+
+# Equal for tensors that share memory, also on XLA, which has no addresses.
+storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+def has_data(entry: object) -> bool:
+    """Whether it is a number, or a tensor whose value can be read."""
+    if isinstance(entry, Tensor):
+        return not (entry.is_meta or isinstance(entry, torch._subclasses.FakeTensor))
+    return entry is not None
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """As in torch.optim, a complex number is updated as two real ones."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def element_index(like: Tensor, first: int) -> Tensor:
+    if is_plain(like):
+        return torch.arange(first, first + like.numel(), device=like.device).view(like.shape).int()
+    # Built from the tensor itself, so that a subclass lays it out as it does its own data.
+    ones = torch.ones_like(like, dtype=torch.int32)
+    index = torch.zeros_like(ones)
+    for dim, size in enumerate(like.shape):
+        index = index * size + ones.cumsum(dim, dtype=torch.int32) - 1
+    return index + first
+
+
+def walk_together(param: Tensor, grad: Tensor | None, state: Sequence[Tensor]) -> bool:
+    """Whether they all fill their memory without gaps, in the same order."""
+    if is_xla(param):
+        return False
+    if grad is not None and (_form(grad) != _form(param) or not _is_in_memory(grad)):
+        return False
+    # State on another device, or sparse, is about to be replaced by a copy with the same strides.
+    others = [x for x in (grad, *state) if x is not None and x.layout is torch.strided]
+    if any(x.is_neg() or x.is_conj() for x in state):
+        return False
+    if param.is_contiguous():
+        return all(x.is_contiguous() for x in others)
+    order = sorted(range(param.ndim), key=param.stride, reverse=True)
+    alike = [x for x in (param, *others) if x.shape == param.shape]
+    return all(x.detach().permute(order).is_contiguous() for x in alike)
+
+
+def _is_in_memory(grad: Tensor) -> bool:
+    """Autograd can produce zeros without storage, and negations that exist only as a flag."""
+    return grad.layout is torch.strided and not (grad._is_zerotensor() or grad.is_neg())
+
+
+def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+class Layouts:
+    """Remembers the class, dtype, device, shape, strides and flags of tensors, and holds none.
+
+    It uses dynamo's guards, which check all of that in the time that Python takes to read a shape.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        # A guard fails if it meets one tensor twice.
+        self._parts = len(tensors) if len(set(map(id, tensors))) < len(tensors) else 1
+        guards: Any = torch._C._dynamo.guards
+        self._guards = [
+            guards.TensorGuards(*part, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            for part in self._split(tensors)
+        ]
+
+    def match(self, tensors: list[Tensor]) -> bool:
+        pairs = zip(self._guards, self._split(tensors), strict=True)
+        return all(guard.check(*part) for guard, part in pairs)
+
+    def _split(self, tensors: list[Tensor]) -> list[list[Tensor]]:
+        return [tensors] if self._parts == 1 else [[tensor] for tensor in tensors]

@@ -1,0 +1,214 @@
+"""Reading, uploading and launching through torch_xla's private API.
+
+torch_xla is imported on first use, so importing this module starts nothing.
+"""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from xla_optim import config
+
+TYPE_NAMES = {
+    torch.bool: "pred",
+    torch.int32: "s32",
+    torch.int64: "s64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.complex64: "c64",
+    torch.complex128: "c128",
+}
+_DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
+
+# For the profiler: names in `bindings()`. torch_xla looks them up on every call, so a wrapper
+# sees all callers.
+STEP_MARKER = "_xla_step_marker"
+WAIT_FOR_DEVICE = "_xla_wait_device_ops"
+BULK_READ = "_xla_get_cpu_tensors"
+
+# The function through which `torch_xla.launch` and `xmp.spawn` start their processes.
+LAUNCHER_MODULE = "torch_xla._internal.pjrt"
+LAUNCHER = "run_multiprocess"
+
+
+def installed_version() -> str | None:
+    if importlib.util.find_spec("torch_xla") is None:
+        return None
+    try:
+        return importlib.metadata.version("torch_xla")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def version_mismatch() -> str | None:
+    """What to tell the user if torch_xla was built for another release of torch."""
+    version = installed_version()
+    if version is None or (release := Version(version).release[:2]) == config.torch_release():
+        return None
+    wanted = ".".join(map(str, release))
+    return (
+        f"torch {torch.__version__} and torch_xla {version} do not match: torch_xla only works "
+        f"with the torch release it was built for. Run `pip install 'torch=={wanted}.*'`, or "
+        "install the torch_xla that matches your torch."
+    )
+
+
+def is_imported() -> bool:
+    return "torch_xla" in sys.modules
+
+
+@functools.cache
+def bindings() -> Any:
+    if mismatch := version_mismatch():
+        raise RuntimeError(mismatch)
+    import torch_xla
+
+    return torch_xla._XLAC
+
+
+def default_device() -> torch.device:
+    return torch.device(bindings()._xla_get_default_device())
+
+
+def hardware() -> str:
+    """The kind of the default device, such as "TPU". Starts the runtime."""
+    return str(bindings()._xla_real_devices([str(default_device())])[0]).split(":")[0]
+
+
+def device_type(tensor: Tensor) -> tuple[torch.dtype, tuple[int, ...]]:
+    """The dtype and shape on the device, where XLA_USE_BF16 or a TPU may narrow the dtype."""
+    shape = bindings()._xla_op_tensor_shape(tensor, "")
+    return _DTYPES[shape["type"]], tuple(shape["sizes"])
+
+
+@functools.cache
+def narrows_float32() -> bool:
+    """Whether XLA_USE_BF16 or XLA_DOWNCAST_BF16 is in force. Integers stay as they are."""
+    return device_type(torch.zeros((), dtype=torch.float32, device="cpu"))[0] is not torch.float32
+
+
+@functools.cache
+def _bindings_read_stale_views() -> bool:
+    return config.torch_release() == (2, 5)
+
+
+def current(tensors: list[Tensor]) -> list[Tensor]:
+    """Applies edits made through views, which torch_xla's bindings only do from 2.6."""
+    if _bindings_read_stale_views():
+        for tensor in filter(is_functional, tensors):
+            rebuild_if_stale(tensor)
+    return tensors
+
+
+def call(name: str, computation: Any, inputs: list[Tensor]) -> list[Tensor]:
+    """Record the computation as one IR node, and return its results."""
+    return list(bindings()._xla_user_computation(name, current(inputs), computation))
+
+
+rebuild_if_stale: Callable[[Tensor], None] = torch._functionalize_sync
+is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
+unwrap: Callable[[Tensor], Tensor] = torch._from_functional_tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor as device data. `Tensor.to` would turn a 0-d zero or one into a constant."""
+    detached = tensor.detach() if tensor.requires_grad else tensor
+    uploaded: Tensor = bindings()._xla_tensors_from_aten([detached], [str(device)])[0]
+    return uploaded
+
+
+def upload_bare(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """The same without functional wrappers, in one transfer."""
+    devices = [str(device)] * len(tensors)
+    return list(map(unwrap, bindings()._xla_tensors_from_aten(tensors, devices))) if tensors else []
+
+
+def download(tensors: list[Tensor]) -> list[Tensor]:
+    """CPU copies, in one transfer."""
+    return list(bindings()._xla_get_cpu_tensors(current(tensors))) if tensors else []
+
+
+def is_pending(tensors: list[Tensor]) -> bool:
+    """Whether any of them has yet to be computed."""
+    return any(bindings()._check_tensor_need_materialization(current(tensors)))
+
+
+def tensor_id(tensor: Tensor) -> int:
+    """Under functionalization, every in-place op gives a tensor a new one."""
+    return int(bindings()._xla_get_tensor_id(*current([tensor])))
+
+
+def pending_graph_hash(tensor: Tensor) -> bytes | None:
+    """Identifies the graph that would compute `tensor`; None if it is already computed."""
+    # Hashing a computed tensor would change which buffer the next execution may reuse.
+    return bytes(bindings()._get_graph_hash([tensor])) if is_pending([tensor]) else None
+
+
+def compute(tensors: list[Tensor]) -> None:
+    """Turn these tensors, and no others, into device data."""
+    bindings()._xla_sync_multi(current(tensors), devices=[], wait=False, sync_xla_data=True)
+
+
+def launch_if_pending(tensors: list[Tensor]) -> None:
+    """Reading a result of the step in flight would compile a part of its graph. Run it whole."""
+    on_xla = [tensor for tensor in tensors if tensor.device.type == "xla"]
+    if on_xla and is_pending(on_xla):
+        for device in {tensor.device for tensor in on_xla}:
+            sync(device, wait=True)
+
+
+def sync(device: torch.device, *, wait: bool = False) -> None:
+    """Launch everything pending, as `torch_xla.sync()` does, but leave step closures queued."""
+    bindings()._xla_step_marker(str(device), [], wait=wait, reset_scope=False)
+    bindings()._set_all_reduce_token(str(device), None)
+
+
+def count_graph_inputs(tensors: list[Tensor]) -> int:
+    """How many device buffers the pending graph of `tensors` reads."""
+    return len(bindings()._get_tensors_xla_device_data_node(tensors)[0])
+
+
+_eager_lock = threading.Lock()
+_lazy_blocks = 0  # Open in any thread, while the program wants eager mode, which is process-wide.
+
+
+def is_eager() -> bool:
+    with _eager_lock:
+        return _lazy_blocks > 0 or bool(bindings()._get_use_eager_mode())
+
+
+@contextlib.contextmanager
+def lazily() -> Iterator[None]:
+    """Eager mode would run an update once for each of its outputs, and compute each new view."""
+    global _lazy_blocks
+    if not is_eager():
+        yield
+        return
+    with _eager_lock:
+        _lazy_blocks += 1
+        bindings()._set_use_eager_mode(False)
+    try:
+        yield
+    finally:
+        with _eager_lock:
+            _lazy_blocks -= 1
+            bindings()._set_use_eager_mode(_lazy_blocks == 0)
+
+
+@contextlib.contextmanager
+def one_execution(device: torch.device) -> Iterator[None]:
+    """Record lazily, then launch."""
+    with lazily():
+        yield
+        sync(device)

@@ -1,0 +1,1 @@
+"""Plans steps and runs them, on any back end."""

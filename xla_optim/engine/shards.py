@@ -1,0 +1,57 @@
+"""Notices when the optimizer holds only this replica's share of the model."""
+
+import sys
+import types
+import warnings
+from collections.abc import Sequence
+
+from xla_optim.backends.batch import Batch
+
+# XlaFullyShardedDataParallel and torch's first FSDP mark the flat shards that they hand over.
+_FSDP_MARKS = ("_is_sharded", "_is_flat_param", "_fsdp_flattened")
+
+
+def constructing_wrapper() -> str | None:
+    """The module of the ZeRO wrapper that is building this optimizer, if one is.
+
+    ZeRO's shards are ordinary parameters, so only the call stack tells.
+    """
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        module: str = frame.f_globals.get("__name__") or ""
+        if module.endswith(".zero_redundancy_optimizer"):
+            return module
+        frame = frame.f_back
+    return None
+
+
+def check(owner: str, wrapper: str | None, batches: Sequence[Batch]) -> None:
+    for batch in batches:
+        marked = any(getattr(m.param, mark, False) for m in batch.members for mark in _FSDP_MARKS)
+        split = any(getattr(m.param, "tensor_model_parallel", False) for m in batch.members)
+        if split and batch.program.measures:
+            raise ValueError(
+                f"{owner} has parameters marked tensor_model_parallel, so it sees only a shard of "
+                "the gradients, and max_grad_norm and skip_nonfinite would decide differently on "
+                "each rank. Clip with your library's own function, and pass step() a found_inf "
+                "that is reduced over all ranks."
+            )
+        if not (marked or wrapper):
+            continue
+        cause = f"{'FSDP' if marked else 'ZeroRedundancyOptimizer'} gives {owner} only a shard"
+        if batch.program.measures:
+            raise ValueError(
+                f"{cause} of the gradients, so max_grad_norm and skip_nonfinite would decide "
+                "differently on each replica. Clip with the wrapper's own clip_grad_norm_ or "
+                "grad_clipping, and pass step() a found_inf that is reduced over all replicas."
+            )
+        # torch's own ZeRO shares out whole tensors, which suits any rule.
+        slices = marked or (wrapper or "").startswith("torch_xla.")
+        if slices and not batch.program.elementwise:
+            warnings.warn(
+                f"{cause} of each parameter, so its norms and matrix products are taken per "
+                "shard, and the update differs from unsharded training. SPMD and FSDP2 keep "
+                "whole tensors.",
+                stacklevel=1,
+            )
+            return

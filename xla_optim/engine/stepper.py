@@ -1,0 +1,193 @@
+"""Runs an optimizer's steps, and plans again whenever anything but a number has changed."""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim import config, options
+from xla_optim.backends import choice
+from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.platforms import PLATFORMS, lead_device, platform_of
+from xla_optim.engine import shards
+from xla_optim.engine.batching import Batcher
+from xla_optim.engine.groups import Entry, GroupReader, Groups, Recipe, entries
+from xla_optim.engine.plan import Plan
+from xla_optim.engine.tracing import Facts
+from xla_optim.ir.graph import Level
+from xla_optim.ir.settings import Settings
+from xla_optim.state import counts
+from xla_optim.state.placement import States, store
+from xla_optim.state.shared import COUNTERS, Shared
+
+# For gradients that come and go in a pattern.
+KEPT_PLANS = 8
+
+_grad_of = operator.attrgetter("grad")
+
+
+class Stepper:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.shared = Shared()
+        self.reports: dict[str, Tensor] = {}  # The last step's.
+        self.refusal: str | None = None  # Why no step may be taken just now.
+        self._wrapper = shards.constructing_wrapper()
+        self._readers: list[GroupReader] = []
+        self._params: list[Tensor] = []  # Held, so that their ids stay valid.
+        self._plans: list[tuple[object, Plan]] = []  # The last one used comes first.
+        self._steps = 0
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._plans[0][1] if self._plans else None
+
+    def restart(self, shared: Shared) -> None:
+        """After a load."""
+        self.shared, self._readers, self._plans = shared, [], []
+
+    def recipes(self, groups: Groups) -> list[Recipe]:
+        """One for each group."""
+        return [self.recipe] * len(groups)
+
+    def step(
+        self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
+    ) -> list[Any]:
+        """Update the parameters. Under torch.compile, returns the part left for dynamo."""
+        plan, step = self.begin(groups, state, given, compiling=compiling)
+        with plan.launching():
+            step.facts.update({name: plan.here(tensor) for name, tensor in given.items()})
+            counted = plan.facts_read.intersection(COUNTERS)
+            step.facts.update({name: self.shared.counter(name, plan.device) for name in counted})
+            self.reports = plan.run(step)
+            overwrite = platform_of(plan.device).overwrite
+            for name in counted:
+                self.shared.counters[name] = overwrite(step.facts[name], self.reports.pop(name))
+        self._steps += 1
+        if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
+            counts.widen_on_device(plan.batches, step)
+        return step.deferred
+
+    def begin(
+        self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
+    ) -> tuple[Plan, Step]:
+        """Checks everything, and finds or makes the plan that fits."""
+        if self.refusal:
+            raise RuntimeError(self.refusal)
+        for name, tensor in given.items():
+            if not (isinstance(tensor, Tensor) and tensor.numel() == 1):
+                raise ValueError(f"{name} must be a tensor with one element, not {tensor!r}")
+        options.check_agreement(groups)
+        # `map` and `chain` loop in C, which is a measurable part of the step.
+        params = list(itertools.chain.from_iterable([group["params"] for group in groups]))
+        if len(params) != len(self._params) or any(map(operator.is_not, params, self._params)):
+            self._plans, self._params = [], params
+        read = self.read(groups)
+        grads, numbers = list(map(_grad_of, params)), [own.numbers for own in read]
+        step = Step(grads, list(map(state.get, params)), numbers)
+        signature = (
+            list(map(type, grads)),
+            [len(group["params"]) for group in groups],
+            [own.structure for own in read],
+            (tuple(given), compiling, config.backend()),
+        )
+        plan = next((plan for planned_for, plan in self._plans if planned_for == signature), None)
+        others = [item for item in self._plans if item[1] is not plan]
+        if plan is None or not plan.fits(step):
+            self._plans = others
+            rounds = self._place(groups, state, grads, read, frozenset(given), compiling)
+            step = Step(grads, list(map(state.get, params)), numbers)
+            with torch.inference_mode(False):
+                plan = Plan(rounds, step, compiling=compiling)
+        self._plans = [(signature, plan), *others[: KEPT_PLANS - 1]]
+        if plan.is_on_cuda and torch.cuda.is_current_stream_capturing():
+            self._check_capturable(groups)
+        return plan, step
+
+    def read(self, groups: Groups) -> list[Settings]:
+        recipes = self.recipes(groups)
+        known = {recipe: recipe.known_options() for recipe in set(recipes)}
+        self._readers += [GroupReader() for _ in groups[len(self._readers) :]]
+        return [
+            self._readers[index].read(group, recipe, known[recipe], self.shared.switches[index])
+            for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True))
+        ]
+
+    def batches(
+        self,
+        groups: Groups,
+        state: Mapping[Tensor, Any],
+        wanted: Callable[[Tensor], bool],
+        *,
+        loading: bool = False,
+    ) -> tuple[list[Batch], list[Settings]]:
+        """Checked batches outside a step, where there are no gradients."""
+        once = {id(entry.param): entry for entry in reversed(list(entries(groups)))}
+        chosen = [
+            (entry, None)
+            for entry in sorted(once.values(), key=operator.attrgetter("position"))
+            if wanted(entry.param) and not torch.nn.parameter.is_lazy(entry.param)
+        ]
+        read = self.read(groups)
+        batcher = Batcher(self.recipes(groups), groups, read, _facts(chosen, frozenset()))
+        rounds = batcher.rounds(chosen, state, loading=loading)
+        batches = list(itertools.chain.from_iterable(rounds))
+        for batch in batches:
+            batch.backend = choice.for_state_alone(batch)
+        return batches, read
+
+    def expected_batches(self, groups: Groups, state: States) -> list[Batch]:
+        """The last step's batches, or the next one's if every parameter gets a gradient."""
+        if self.plan is not None:
+            return self.plan.batches
+        batches, _ = self.batches(groups, state, lambda param: param.requires_grad)
+        for batch in batches:
+            batch.backend, batch.reason = choice.choose(batch, compiling=False)
+        return batches
+
+    def _place(
+        self,
+        groups: Groups,
+        state: States,
+        grads: Sequence[Any],
+        read: Sequence[Settings],
+        given: frozenset[str],
+        compiling: bool,
+    ) -> list[list[Batch]]:
+        """Check everything, and only then complete the state."""
+        recipes, owner = self.recipes(groups), self.recipe.owner
+        for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
+            recipe.check_group(group, index)
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._check_capturable(groups)
+            raise RuntimeError(
+                f"Take one ordinary {owner}.step() before capturing it in a CUDA graph, and "
+                "again after changing its state, its groups or which parameters have gradients"
+            )
+        for platform in PLATFORMS if self._steps == 0 else ():
+            if advice := platform.advice(owner, self._params, grads):
+                self.recipe.warn_once(advice)
+        chosen = [(e, grads[e.position]) for e in entries(groups) if grads[e.position] is not None]
+        rounds = Batcher(recipes, groups, read, _facts(chosen, given)).rounds(chosen, state)
+        batches = list(itertools.chain.from_iterable(rounds))
+        for batch in batches:
+            batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
+        shards.check(owner, self._wrapper, batches)
+        store(batches, read, state, for_step=True)
+        return rounds
+
+    def _check_capturable(self, groups: Groups) -> None:
+        if not all(options.get(group, "capturable") for group in groups):
+            raise RuntimeError(
+                f"A CUDA graph is capturing {self.recipe.owner}.step(), which needs capturable=True"
+            )
+
+
+def _facts(chosen: Sequence[tuple[Entry, Any]], given: frozenset[str]) -> Facts:
+    """On the CPU the host can read them for nothing, and so keeps the counts."""
+    devices = {entry.param.device for entry, _ in chosen}
+    on_host = not devices or lead_device(devices).type == "cpu"
+    return Facts(given, Level.HOST if on_host else Level.DEVICE)

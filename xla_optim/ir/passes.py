@@ -1,0 +1,78 @@
+"""Rewrites of a graph. Each maps a node, whose arguments are done, to its replacement."""
+
+import dataclasses
+from collections.abc import Callable, Container, Iterable, Mapping
+
+from xla_optim.ir.graph import Level, Node, Value, apply, schedule
+from xla_optim.ir.primitives import SHAPED, Op
+
+Pass = Callable[[Node], Node]
+
+
+def rewrite(outputs: Iterable[Node], change: Pass, keep: Container[Node] = ()) -> dict[Node, Node]:
+    """The replacement of every node that `outputs` need. It does not look into those to `keep`."""
+    outputs = list(outputs)
+    new = {node: node for node in outputs if node in keep}
+    for node in schedule(outputs, keep):
+        args = tuple([new.get(arg, arg) for arg in node.args])
+        if args == node.args:
+            new[node] = change(node)
+            continue
+        is_fixed = node.op in SHAPED or node.op in (Op.FULL, Op.TOTAL)
+        level = node.level if is_fixed else max(arg.level for arg in args)
+        new[node] = change(dataclasses.replace(node, args=args, level=level))
+    return new
+
+
+def share_equals() -> Pass:
+    """Computes equal expressions once."""
+    seen: dict[object, Node] = {}
+
+    def change(node: Node) -> Node:
+        # The text tells 0.0 from -0.0.
+        return seen.setdefault((node.op, node.args, node.kind, node.dims, repr(node.attr)), node)
+
+    return change
+
+
+def expand(ops: Container[Op], levels: Container[Level]) -> Pass:
+    """Spells composite primitives with simpler ones, for whoever lacks them."""
+
+    def change(node: Node) -> Node:
+        if node.op not in ops or node.level not in levels:
+            return node
+        return _DEFINITIONS[node.op](*map(Value, node.args)).node
+
+    return change
+
+
+def _lerp(start: Value, end: Value, weight: Value) -> Value:
+    near = weight < 0.5
+    slope = apply(Op.WHERE, near, weight, weight - 1)
+    return apply(Op.WHERE, near, start, end) + slope * (end - start)
+
+
+def _sign(x: Value) -> Value:
+    return apply(Op.WHERE, x > 0, 1.0, apply(Op.WHERE, x < 0, -1.0, 0.0))
+
+
+_DEFINITIONS: dict[Op, Callable[..., Value]] = {
+    Op.LERP: _lerp,
+    Op.SIGN: _sign,
+    # The machines' own may drop a NaN.
+    Op.MAXIMUM: lambda a, b: apply(Op.WHERE, (a > b) | (a != a), a, b),
+    Op.MINIMUM: lambda a, b: apply(Op.WHERE, (a < b) | (a != a), a, b),
+}
+
+
+def take_branches(decided: Mapping[Node, bool | None]) -> Pass:
+    """Leaves out the branches that conditions of known value do not take."""
+
+    def change(node: Node) -> Node:
+        condition = decided.get(node.args[0]) if node.op is Op.WHERE else None
+        if condition is None:
+            return node
+        branch = node.args[1 if condition else 2]
+        return branch if (branch.level, branch.dims) == (node.level, node.dims) else node
+
+    return change

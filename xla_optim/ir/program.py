@@ -1,0 +1,220 @@
+"""A traced step for one kind of parameter, split into phases at its reductions."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from xla_optim.ir import passes
+from xla_optim.ir.graph import Kind, Level, Node, Total, schedule
+from xla_optim.ir.primitives import COMPOSITE, INPUTS, PRODUCTS, REDUCTIONS, SHAPED, Op
+from xla_optim.ir.settings import Structure
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """What runs between two totals. The last phase writes, and the others only measure."""
+
+    outputs: tuple[Node, ...]  # The totals' terms, or the new values of `Program.targets`.
+    totals: tuple[Total, ...] = ()
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(schedule(self.outputs))
+
+    @functools.cached_property
+    def coefficients(self) -> tuple[Node, ...]:
+        """The numbers that the tensor part reads."""
+        return arguments_below(Level.TENSOR, self.nodes)
+
+    @functools.cached_property
+    def body(self) -> tuple[Node, ...]:
+        """The tensor part, in order, with its constants and without its inputs."""
+        nodes = schedule(self.outputs, set(self.coefficients))
+        return tuple(node for node in nodes if node.op not in INPUTS)
+
+    @functools.cached_property
+    def uses_index(self) -> bool:
+        return any(node.op is Op.INDEX for node in self.nodes)
+
+    @functools.cached_property
+    def sweeps(self) -> tuple[tuple[Node, ...], ...]:
+        """Splits it at the reductions within a tensor: those that can share one walk over the
+        elements, in order, and then the outputs.
+        """
+        depths = _depths(self.nodes, REDUCTIONS)
+        found: dict[int, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            if node.op in REDUCTIONS:
+                found[depths[node]].append(node)
+        return (*(tuple(found[depth]) for depth in sorted(found)), self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    rule: Any
+    transforms: tuple[str, ...]
+    structure: Structure
+    options: dict[str, Any]
+    param_dtype: torch.dtype
+    dtype: torch.dtype  # Of the arithmetic.
+    storage: dict[str, torch.dtype]  # For the state tensors whose dtype an option sets.
+    rule_keys: tuple[str, ...]  # The state that is the rule's. A checkpoint may lack the rest.
+    # Inputs.
+    param: Node
+    grad: Node
+    index: Node
+    scalars: dict[str, Node]
+    tensors: dict[str, Node]
+    # Outputs.
+    initial: dict[str, Node]
+    measures: dict[int, Phase]  # By how many totals each waits for.
+    update: Phase
+    new_scalars: dict[str, Node]
+    reports: dict[str, Node]  # Results for the whole step, which depend on facts alone.
+    hints: dict[str, Node]  # For hand-written kernels: the gradients' multiplier, and "skip".
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        return (*self.measures.values(), self.update)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.param, self.grad, *self.tensors.values())
+
+    @property
+    def writes_grad(self) -> bool:
+        return len(self.update.outputs) > 1 + len(self.tensors)
+
+    @property
+    def targets(self) -> tuple[Node, ...]:
+        """The inputs that the update overwrites."""
+        return (self.param, *self.tensors.values(), *[self.grad] * self.writes_grad)
+
+    def stored_as(self, key: str) -> torch.dtype:
+        return self.storage.get(key, self.param_dtype)
+
+    @functools.cached_property
+    def elementwise(self) -> bool:
+        is_shaped = any(node.op in SHAPED for phase in self.phases for node in phase.body)
+        return self.param.dims is None and not is_shaped
+
+    @functools.cached_property
+    def has_products(self) -> bool:
+        return any(node.op in PRODUCTS for phase in self.phases for node in phase.body)
+
+    @functools.cached_property
+    def scalars_on_device(self) -> bool:
+        return any(node.level is Level.DEVICE for node in self.scalars.values())
+
+    @functools.cached_property
+    def expanded(self) -> "Program":
+        """The same without composite primitives on the device, for back ends that make code."""
+        return self.rewritten(passes.expand(COMPOSITE, (Level.DEVICE, Level.TENSOR)))
+
+    def rewritten(self, change: passes.Pass) -> "Program":
+        named = (self.new_scalars, self.reports, self.hints)
+        roots = [node for phase in self.phases for node in phase.outputs]
+        new = passes.rewrite([*roots, *(node for x in named for node in x.values())], change)
+
+        def phase_of(old: Phase) -> Phase:
+            return Phase(tuple(map(new.__getitem__, old.outputs)), old.totals)
+
+        new_scalars, reports, hints = ({key: new[x] for key, x in old.items()} for old in named)
+        return dataclasses.replace(
+            self,
+            measures={depth: phase_of(phase) for depth, phase in self.measures.items()},
+            update=phase_of(self.update),
+            new_scalars=new_scalars,
+            reports=reports,
+            hints=hints,
+        )
+
+    def split_at_totals(self, fact_level: Level) -> "Program":
+        """Moves each total into a phase that measures it, and reads it back as a fact."""
+        found: dict[Total, tuple[int, Node]] = {}
+        depth_of: dict[Node, int] = {}
+
+        def change(node: Node) -> Node:
+            if node.op is not Op.TOTAL:
+                return node
+            (term,) = node.args
+            depth = max((depth_of.get(earlier, 0) for earlier in schedule([term])), default=0)
+            if found.setdefault(node.attr, (depth, term))[1] is not term:
+                raise ValueError(
+                    f"Two different sums over all parameters are named {node.attr[0]!r}"
+                )
+            fact = Node(Op.FACT, (), Kind.FLOAT, fact_level, attr=node.attr.name)
+            depth_of[fact] = depth + 1
+            return fact
+
+        program = self.rewritten(change)
+        measures = {}
+        for depth in sorted({depth for depth, _ in found.values()}):
+            own = {total: term for total, (at, term) in found.items() if at == depth}
+            measures[depth] = Phase(tuple(own.values()), tuple(own))
+        return dataclasses.replace(program, measures=measures)
+
+    def __str__(self) -> str:
+        wrapped = " in ".join([type(self.rule).__name__, *reversed(self.transforms)])
+        return "\n".join([f"{wrapped}, on {self.param_dtype}", *_listing(self)])
+
+
+def arguments_below(level: Level, nodes: Iterable[Node]) -> tuple[Node, ...]:
+    """The values that the nodes at or above `level` take from below it."""
+    found = (
+        arg
+        for node in nodes
+        for arg in node.args
+        if arg.level < level <= node.level and arg.op is not Op.CONST
+    )
+    return tuple(dict.fromkeys(found))
+
+
+def _depths(nodes: Iterable[Node], counted: frozenset[Op]) -> dict[Node, int]:
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op in counted)
+    return depths
+
+
+def _listing(program: Program) -> Iterator[str]:
+    names: dict[Node, str] = {}
+    number_names = {
+        part.node.attr: name if not isinstance(option, tuple) else f"{name}[{place}]"
+        for name, option in program.options.items()
+        for place, part in enumerate(option if isinstance(option, tuple) else (option,))
+        if hasattr(part, "node")
+    }
+
+    def lines(results: Mapping[str, Node], walk: Iterable[Node] = ()) -> Iterator[str]:
+        for node in schedule([*walk, *results.values()], names):
+            if node.op is Op.NUMBER:
+                names[node] = number_names[node.attr]
+            elif node.op is Op.CONST or node.op in INPUTS:
+                names[node] = node.op.name.lower() if node.attr is None else str(node.attr)
+            else:
+                names[node] = f"%{len(names)}"
+                args = [names[arg] for arg in node.args] + [str(node.attr)] * (
+                    node.attr is not None
+                )
+                call = f"{names[node]} = {node.op.name.lower()}({', '.join(args)})"
+                yield f"  {call:<56}# {node.level.name.lower()}"
+        yield from (f"  {target} <- {names[node]}" for target, node in results.items())
+
+    for phase in program.phases:
+        for reductions in phase.sweeps[:-1]:
+            yield "reduce each tensor:"
+            yield from lines({}, reductions)
+        if phase.totals:
+            yield "reduce all parameters:"
+            targets = [f"{total.name} ({total.combine.name.lower()})" for total in phase.totals]
+        else:
+            yield "update:"
+            targets = ["param", *program.tensors, "grad"]
+        yield from lines(dict(zip(targets, phase.outputs, strict=False)))
+    yield from lines(program.new_scalars | program.reports)

@@ -1,0 +1,69 @@
+"""The state of a whole optimizer, as opposed to one parameter's. It is saved in the groups."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim import options
+from xla_optim.backends.platforms import platform_of
+from xla_optim.transforms import TRANSFORMS
+
+_SWITCHED_ON = "switched_on"
+COUNTERS = {name: kind for kind in TRANSFORMS for name in kind.counters}
+KEYS = (*COUNTERS, _SWITCHED_ON)
+
+
+@dataclass
+class Shared:
+    counters: dict[str, Tensor] = field(default_factory=dict)
+    # By group, the options such as `momentum` that have been non-zero, and so have state.
+    switches: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    @classmethod
+    def load(cls, saved_groups: Sequence[Mapping[str, Any]]) -> "Shared":
+        shared = cls()
+        for name in COUNTERS if saved_groups else ():
+            count = saved_groups[0].get(name, 0)
+            count = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
+            if not (isinstance(count, int | float) and 0 <= count < 2**31 and count == int(count)):
+                raise ValueError(f"{name} in the state dict must be a count, not {count!r}")
+            shared.counters[name] = torch.tensor(int(count), dtype=torch.int32, device="cpu")
+        for index, group in enumerate(saved_groups):
+            shared.switches[index].update(str(group.get(_SWITCHED_ON, "")).split())
+        return shared
+
+    def save(
+        self, groups: Sequence[dict[str, Any]], saved_groups: Sequence[dict[str, Any]]
+    ) -> None:
+        """Adds only what a plain group does not imply, so that a plain checkpoint is torch's."""
+        for name, count in self.note_counts(groups).items():
+            if count or name in groups[0]:
+                saved_groups[0][name] = count
+        for index, group in enumerate(saved_groups):
+            names = sorted(self.switches.get(index, ()))
+            if idle := [name for name in names if options.same(group.get(name), 0)]:
+                group[_SWITCHED_ON] = " ".join(idle)
+
+    def note_counts(self, groups: Sequence[dict[str, Any]]) -> dict[str, int]:
+        """Live groups get them too: torch.distributed.checkpoint restores only keys they have."""
+        counts = {}
+        for name, kind in COUNTERS.items() if groups else ():
+            counter, counts[name] = self.counters.get(name), 0
+            if counter is not None and not counter.is_meta:
+                counts[name] = int(platform_of(counter.device).fetch([counter])[0])
+            if any(options.is_set(groups[0], option) for option in kind.defaults):
+                groups[0][name] = counts[name]
+        return counts
+
+    @torch.inference_mode(False)
+    def counter(self, name: str, device: torch.device) -> Tensor:
+        """Moves it to `device` if it is elsewhere."""
+        count = self.counters.get(name)
+        if count is None or count.device != device:
+            count = torch.zeros((), dtype=torch.int32, device="cpu") if count is None else count
+            count = self.counters[name] = platform_of(device).transfer(count, device)
+        return count

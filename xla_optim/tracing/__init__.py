@@ -1,1 +1,0 @@
-"""From a rule and a parameter group's options to a program that any back end can run."""

@@ -1,0 +1,113 @@
+"""`rounding`: keeps small updates from vanishing in 16-bit parameters and state."""
+
+from typing import ClassVar
+
+import torch
+
+from xla_optim import ops
+from xla_optim.ir.graph import Value, apply, bits_of, iota, is_tensor, round_to
+from xla_optim.ir.primitives import Op
+from xla_optim.rule import NewState, State
+from xla_optim.transforms.base import Group, Inner, Result, Trace, Transform
+
+COMPENSATION, ROUNDING_STEP = "kahan_compensation", "rounding_step"
+
+_MODES = ("nearest", "kahan", "stochastic")
+_NOISE_BITS = 24
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny  # XLA flushes anything smaller to zero.
+
+
+class Rounding(Transform):
+    defaults: ClassVar = {"rounding": "nearest"}
+
+    def __init__(self, inner: Inner, trace: Trace) -> None:
+        super().__init__(inner, trace)
+        trace.effective_dtype = trace.dtype
+        self._param_mode = trace.options["rounding"] if trace.is_narrow else "nearest"
+        self._state_dtype = trace.options["state_dtype"] or trace.param_dtype
+        # Under Kahan too: rounded to nearest, a bfloat16 average with beta 0.999 never decays.
+        self._noisy_state = self._state_dtype.itemsize < 4 and trace.dtype is torch.float32
+
+    @classmethod
+    def check(cls, group: Group) -> None:
+        if (mode := group["rounding"]) not in _MODES:
+            raise ValueError(f"rounding must be one of {_MODES}, not {mode!r}")
+        if group["master_weights"] and mode != "nearest":
+            raise ValueError(
+                f"master_weights=True and rounding={mode!r} are two remedies for the same lost "
+                "digits. Choose one."
+            )
+
+    @classmethod
+    def applies(cls, trace: Trace) -> bool:
+        narrowest = min(
+            (trace.options["state_dtype"] or trace.dtype).itemsize, trace.param_dtype.itemsize
+        )
+        return (
+            trace.options["rounding"] != "nearest" and narrowest < 4 and trace.dtype.itemsize == 4
+        )
+
+    def init(self, param: Value) -> NewState:
+        state, storage = dict(self.inner.init(param)), self.trace.storage
+        storage.update({key: self._state_dtype for key, x in state.items() if is_tensor(x)})
+        if self._param_mode == "kahan":
+            state[COMPENSATION] = ops.zeros_like(param)
+            storage[COMPENSATION] = self.trace.param_dtype
+        if self._param_mode == "stochastic" or self._noisy_state:
+            state[ROUNDING_STEP] = 0
+        return state
+
+    def update(self, param: Value, grad: Value, state: State) -> Result:
+        dtype, index = self.trace.param_dtype, self.trace.index
+        if self._param_mode == "kahan":
+            # Digits that are too large belong to weights that have since been replaced.
+            digits = state[COMPENSATION]
+            fits = abs(digits) <= abs(param) * torch.finfo(dtype).eps
+            param = ops.where(fits, param + digits, param)
+        param, new = self.inner.update(param, grad, state)
+        if ROUNDING_STEP in state:
+            step = state[ROUNDING_STEP]
+            moments = [key for key, x in new.items() if is_tensor(x) and self._noisy_state]
+            for stream, key in enumerate(moments, start=1):
+                dims = new[key].node.dims
+                bits = _random_bits(index if dims == index.node.dims else iota(dims), step)
+                new[key] = _stochastic(new[key], self._state_dtype, _uniform(bits, stream))
+            if self._param_mode == "stochastic":
+                param = _stochastic(param, dtype, _uniform(_random_bits(index, step), 0))
+            new[ROUNDING_STEP] = step + 1
+        if self._param_mode == "kahan":
+            new[COMPENSATION] = param - round_to(param, dtype)
+            param = round_to(param, dtype)
+        return param, new
+
+
+def _stochastic(x: Value, dtype: torch.dtype, noise: Value) -> Value:
+    """One of the two neighbours of `x` in `dtype`, such that the expected result is `x`."""
+    info = torch.finfo(dtype)
+    smallest = max(info.tiny * info.eps, _SMALLEST_NORMAL)
+    spacing = ops.maximum(apply(Op.BINADE, x) * info.eps, smallest)
+    units = x / spacing
+    below = apply(Op.FLOOR, units)
+    # Just above the largest number, to nearest is finite and one of the neighbours is not.
+    return ops.where(abs(x) <= info.max, (below + (noise < units - below)) * spacing, x)
+
+
+def _random_bits(index: Value, step: Value) -> Value:
+    """32 bits that depend only on an element's index and the step."""
+    # In two parts, since coefficients travel as floats.
+    low, high = bits_of(step, 0xFFFFFF), bits_of(step, 0x7F000000)
+    return _mix(apply(Op.XOR, apply(Op.XOR, _mix(index), low), high))
+
+
+def _uniform(bits: Value, stream: int) -> Value:
+    """A number in [0, 1). Each stream is independent of the others."""
+    if stream:
+        bits = _mix(apply(Op.XOR, bits, stream))
+    return apply(Op.SHR, bits, attr=32 - _NOISE_BITS) * 2.0**-_NOISE_BITS
+
+
+def _mix(bits: Value) -> Value:
+    """A bijection on 32-bit integers in which every input bit affects every output bit."""
+    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        bits = apply(Op.IMUL, apply(Op.XOR, bits, apply(Op.SHR, bits, attr=shift)), multiplier)
+    return apply(Op.XOR, bits, apply(Op.SHR, bits, attr=15))

@@ -77,6 +77,9 @@ class Platform:
     def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
 
+    def duplicate(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
     def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
         """The same on the CPU."""
         return [tensor.detach().cpu() for tensor in tensors]

@@ -84,6 +84,9 @@ class XlaPlatform(Platform):
     def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
         return xla_runtime.upload(tensor, device) if tensor.is_cpu else tensor.to(device)
 
+    def duplicate(self, tensor: Tensor) -> Tensor:
+        return tensor.neg().neg()  # A clone would share the buffer, which a step donates.
+
     def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
         self.make_readable(tensors)
         self.settle(tensors)

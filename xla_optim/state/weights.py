@@ -1,0 +1,35 @@
+"""Puts other values into the parameters for a while."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from xla_optim.backends.platforms import by_platform, platform_of
+
+
+@torch.no_grad()
+def assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for param, value in zip(params, values, strict=True):
+        param.copy_(platform_of(param.device).duplicate(value.to(param.device)))
+    _settle(params)
+
+
+@contextlib.contextmanager
+def swapped(params: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+    _settle(params)
+    with torch.inference_mode(False):
+        originals = [platform_of(param.device).duplicate(param.detach()) for param in params]
+    try:
+        assign(params, values)
+        yield
+    finally:
+        _settle(params)
+        assign(params, originals)
+
+
+def _settle(params: Sequence[Tensor]) -> None:
+    """Keeps the copies out of the training graph, which would compile again."""
+    for platform, tensors in by_platform(params):
+        platform.settle(tensors)

@@ -4,10 +4,11 @@ Subclasses and wrappers may use any attribute name that torch leaves free. So th
 functions, and nothing of ours goes through a public name on the instance.
 """
 
+import contextlib
 import functools
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
 import torch
@@ -22,8 +23,9 @@ from xla_optim.engine import loading
 from xla_optim.engine.groups import Recipe, entries
 from xla_optim.engine.stepper import Stepper
 from xla_optim.rule import Rule
-from xla_optim.state import checkpoint, counts, placement
+from xla_optim.state import checkpoint, counts, placement, weights
 from xla_optim.state.shared import Shared
+from xla_optim.transforms import average
 from xla_optim.transforms.clip import GRAD_NORM
 from xla_optim.transforms.skip import FOUND_INF, SKIPPED_STEPS
 from xla_optim.transforms.unscale import GRAD_SCALE
@@ -59,7 +61,8 @@ class Optimizer(torch.optim.Optimizer):
 
     `defaults` holds the rule's own options. The keyword options, which every optimizer takes,
     are `foreach`, `fused`, `capturable`, `differentiable`, `maximize`, `state_dtype`,
-    `master_weights`, `rounding`, `max_grad_norm`, `grad_norm_type` and `skip_nonfinite`.
+    `master_weights`, `rounding`, `max_grad_norm`, `grad_norm_type`, `skip_nonfinite` and
+    `ema_decay`.
     """
 
     rule: ClassVar[Rule]
@@ -93,6 +96,21 @@ class Optimizer(torch.optim.Optimizer):
     def init_state(self) -> None:
         """Make the state of every parameter that requires a gradient, without taking a step."""
         init_state(self, lambda param: param.requires_grad)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside the block the parameters hold their moving average. Needs `ema_decay`."""
+        stepper = _stepper(self)
+        if not any("ema_decay" in recipe.asked for recipe in stepper.recipes(self.param_groups)):
+            raise RuntimeError("averaged() needs an optimizer that was built with ema_decay=")
+        params = list(dict.fromkeys(entry.param for entry in entries(self.param_groups)))
+        pairs = average.averages(params, self.state, counts.read)
+        outer, stepper.refusal = stepper.refusal, "step() inside averaged() would train the average"
+        try:
+            with weights.swapped([param for param, _ in pairs], [value for _, value in pairs]):
+                yield
+        finally:
+            stepper.refusal = outer
 
     @_assignable_property
     def grad_norm(self) -> Tensor | None:

@@ -16,8 +16,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
 
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
-# ATen's kernel, no counter, scalar state in a generated kernel, and factored state.
-SAMPLE = ("AdamW", "SGD", "NAdam", "Adafactor")
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+# Each has an optimizer with an ATen kernel, one with a generated kernel, and one with reductions.
+SAMPLES = (("AdamW", "SGD", "NAdam", "Adafactor"), ("Adam", "RAdam", "ASGD", "Lion", "Muon"))
 
 
 def pytest_configure(config):
@@ -49,16 +50,32 @@ def device(request):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--require-xla", action="store_true", help="fail instead of skipping tests marked xla"
+        "--require",
+        action="append",
+        default=[],
+        choices=["xla", "triton"],
+        help="fail instead of skipping tests with this mark",
     )
-    parser.addoption("--sample", action="store_true", help=f"sweep only {', '.join(SAMPLE)}")
+    parser.addoption(
+        "--sample",
+        type=int,
+        choices=range(len(SAMPLES) + 1),
+        help=f"sweep only one of {SAMPLES}, or all the other optimizers",
+    )
+
+
+def sample_of(name):
+    return next((i for i, names in enumerate(SAMPLES) if name in names), len(SAMPLES))
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_left_out(item):
-        return item.get_closest_marker("sweep") and item.callspec.params["case"].name not in SAMPLE
+    sample = config.getoption("sample")
 
-    if config.getoption("sample"):
+    def is_left_out(item):
+        is_sweep = item.get_closest_marker("sweep")
+        return is_sweep and sample_of(item.callspec.params["case"].name) != sample
+
+    if sample is not None:
         config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
         items[:] = [item for item in items if not is_left_out(item)]
     # The longest first, so that no worker is left with one of them at the end.
@@ -68,6 +85,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and not HAS_XLA:
         pytest.skip("torch_xla is not installed")
+    if item.get_closest_marker("triton") and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU on this machine")
 
@@ -75,7 +94,8 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.get_closest_marker("xla") and item.config.getoption("require_xla"):
-        report.outcome = "failed"
-        report.longrepr = f"--require-xla: this test may not be skipped ({report.longrepr})"
+    for mark in item.config.getoption("require"):
+        if report.skipped and item.get_closest_marker(mark):
+            report.outcome = "failed"
+            report.longrepr = f"--require {mark}: this test may not be skipped ({report.longrepr})"
     return report

@@ -1,14 +1,10 @@
 """The generated CUDA kernels, without a GPU: interpreted for values, and compiled ahead of time."""
 
-import importlib.util
-
 import pytest
 
 from support.training import run_python
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("triton") is None, reason="Triton is not installed"
-)
+pytestmark = pytest.mark.triton
 
 
 def test_the_interpreter_agrees_with_the_tensor_back_end():

@@ -197,6 +197,11 @@ class Machine(stateful.RuleBasedStateMachine):
         self.missing = set()
         self.aliases = []  # The reference's tensors that came from `detach()` or `.data`.
         self.earlier_error = sys.exc_info()[1]
+        if self.on_xla and __name__ == "__main__":
+            # Its cache confuses graphs that only pass on the same tensors, tied in other ways.
+            import torch_xla.runtime
+
+            torch_xla.runtime.clear_computation_cache()
 
     def take_step(self, optimizer):
         """How our optimizer steps, once the gradients are in place."""

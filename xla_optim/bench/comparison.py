@@ -148,6 +148,7 @@ def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
     add("step(): torch.optim / with our shim", "torch", "shim", "step_ms")
     add("step(): with our shim / with torch's switch", "shim", "torch_switch", "step_ms")
     add("step(): with clipping and skipping / ours", "guarded", "ours", "step_ms")
+    add("step(): with ema_decay / ours", "ema", "ours", "step_ms")
     for key in rows:
         if key != "Adam":
             add(f"step(): {key} / Adam", key, "Adam", "step_ms")

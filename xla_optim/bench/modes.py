@@ -46,6 +46,7 @@ def for_optimizer(name: str, *, extended: bool) -> list[Mode]:
     if extended:
         options = {"max_grad_norm": 1e3, "skip_nonfinite": True}
         modes.append(Mode("guarded", "  with clipping and skipping", "xla_optim", name, options))
+        modes.append(Mode("ema", "  with ema_decay", "xla_optim", name, {"ema_decay": 0.999}))
     return modes
 
 

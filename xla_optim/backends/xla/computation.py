@@ -13,7 +13,7 @@ import torch
 from xla_optim.backends.xla.lowering import Lowered, Lowering
 from xla_optim.backends.xla.packs import SHORT_ROW_ELEMENTS
 from xla_optim.compat.xla_builder import Builder, Computation, XlaOp
-from xla_optim.ir.graph import Level, Node, Total, schedule
+from xla_optim.ir.graph import Kind, Level, Node, Total, schedule
 from xla_optim.ir.primitives import Combine, Op
 from xla_optim.ir.program import Phase, Program, arguments_below
 
@@ -49,7 +49,7 @@ class Part(NamedTuple):
 class Blueprint(NamedTuple):
     """Everything that a computation depends on. It holds no number that can change."""
 
-    types: tuple[TensorType, ...]  # The last is the vector of the host's results.
+    types: tuple[TensorType, ...]  # The last is the vector of the host's results, and a 1.
     used: tuple[int, ...]  # Those that are passed.
     written: int  # The first so many are replaced by the outputs. With none, it measures.
     parts: tuple[Part, ...]
@@ -199,6 +199,8 @@ class _Assembly:
     def _update(self, part: Part, places: range, coefficients: Values) -> None:
         program, outputs = part.program, part.phase.outputs
         every_output = range(len(outputs))
+        if len(set(part.sets[places.start : places.stop])) > 2 and self._uploads:
+            part, places, coefficients = self._on_its_own(part, places, coefficients)
         values = self._load(part, places, coefficients)
         is_short = math.prod(self._shape(part, places)) <= SHORT_ROW_ELEMENTS
         if len(places) == 1 or is_short or not _param_follows_state(program):
@@ -213,6 +215,32 @@ class _Assembly:
                 new = values[node]
                 own[node] = self._rows(new, row, 1) if new.stacked else new
             self._compute(part, alone, own, every_output[:1])
+
+    def _on_its_own(
+        self, part: Part, places: range, coefficients: Values
+    ) -> tuple[Part, range, Values]:
+        """A stack with a table of its own coefficients.
+
+        Slices at different offsets would make all stacks' kernels differ, and compile one by one.
+        XLA does not fuse a division into the kernels, so the table is divided by a run-time 1.
+        """
+        count, own = len(places), slice(places.start, places.stop)
+        lowering = Lowering(self._builder, part.program.dtype, counter=self._counter)
+        varying = [node for node in part.phase.coefficients if coefficients[node].stacked]
+        if not varying:
+            return part, places, coefficients
+        columns = [self._for_members(coefficients[node], part.sets[own]).op for node in varying]
+        table = self._op(
+            "ConcatInDim", *(lowering.cast(x, Kind.FLOAT) for x in columns), dimension=0
+        )
+        one = self._slice(self._uploads, self._types[-1][1][0] - 1, 1)
+        table = self._op("Div", table, self._op("Reshape", one, sizes=[]))
+        sliced = {
+            node: Lowered(lowering.cast(self._slice(table, i * count, count), node.kind), (), True)
+            for i, node in enumerate(varying)
+        }
+        alone = part._replace(members=part.members[own], sets=tuple(range(count)))
+        return alone, range(count), coefficients | sliced
 
     def _load(
         self, part: Part, places: range, coefficients: Values, *, state: bool = True

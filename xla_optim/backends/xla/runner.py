@@ -169,7 +169,7 @@ class XlaRunner(Runner):
             for value in map(values.__getitem__, share.uploads):
                 uploads += value[chosen].tolist() if value.ndim else [value] * len(chosen)
         # One vector: torch_xla would make constants of 0 and 1, and merge equal scalars.
-        vector = torch.from_numpy(np.array(uploads, dtype=self._dtype))
+        vector = torch.from_numpy(np.array([*uploads, 1.0] if uploads else [], dtype=self._dtype))
         vector = vector.view(torch.int32) if xla_runtime.narrows_float32() else vector
         return Prepared(results, tuple(layout), vector)
 

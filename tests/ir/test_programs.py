@@ -1,0 +1,62 @@
+"""Phases, passes and printing."""
+
+import pytest
+import torch
+
+import xla_optim
+from xla_optim import ops
+from xla_optim.backends.choice import BACKENDS
+from xla_optim.ir import passes
+from xla_optim.ir.primitives import COMPOSITE, COMPUTED, Op
+
+from support.rules import optimizer_for
+from support.training import make_params
+
+
+def program_of(optimizer):
+    (batch,) = optimizer._xla_optim_stepper.expected_batches(optimizer.param_groups, {})
+    return batch.program
+
+
+def test_clipping_and_skipping_share_one_measuring_phase():
+    program = program_of(
+        xla_optim.LAMB(make_params([(2, 3)]), max_grad_norm=1, skip_nonfinite=True)
+    )
+    assert [[total.name for total in phase.totals] for phase in program.phases] == [
+        ["raw_norm"],
+        [],
+    ]
+    assert program.measures[0].outputs == (program.grad,)
+    norms, outputs = program.update.sweeps
+    assert ([node.op for node in norms], outputs) == ([Op.NORM] * 2, program.update.outputs)
+
+
+def test_a_program_prints():
+    text = str(program_of(xla_optim.SGD(make_params([(2,)]), max_grad_norm=1.0)))
+    assert text.splitlines()[:4] == [
+        "SGDRule in Clip, on torch.float32",
+        "reduce all parameters:",
+        "  raw_norm (norm) <- grad",
+        "update:",
+    ]
+    assert all(word in text for word in ("max_grad_norm", "# host", "# tensor", "  param <- %"))
+
+
+def test_equal_expressions_are_computed_once():
+    kind = optimizer_for(lambda p, g, state, hyper: (ops.exp(g * 2) + ops.exp(g * 2), {}))
+    body = program_of(kind(make_params([(2,)]), foreach=True)).update.body
+    assert [node.op for node in body] == [Op.CONST, Op.MUL, Op.EXP, Op.ADD]
+
+
+def test_expanding_leaves_no_composite_primitive():
+    program = program_of(xla_optim.Rprop(make_params([(2,)], dtype=torch.float64), foreach=True))
+    assert {node.op for node in program.update.body} & COMPOSITE
+    assert not {node.op for node in program.expanded.update.body} & COMPOSITE
+
+
+@pytest.mark.parametrize("name", xla_optim.config.BACKENDS)
+def test_every_back_end_covers_every_primitive(name):
+    backend = BACKENDS[name]
+    assert COMPUTED - backend.primitives - backend.declines - passes._DEFINITIONS.keys() == set()
+    # ATen's kernels know rules instead, and only generated kernels leave anything to others.
+    assert name in ("aten", "kernel") or not backend.declines

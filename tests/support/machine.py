@@ -197,11 +197,6 @@ class Machine(stateful.RuleBasedStateMachine):
         self.missing = set()
         self.aliases = []  # The reference's tensors that came from `detach()` or `.data`.
         self.earlier_error = sys.exc_info()[1]
-        if self.on_xla and __name__ == "__main__":
-            # Its cache confuses graphs that only pass on the same tensors, tied in other ways.
-            import torch_xla.runtime
-
-            torch_xla.runtime.clear_computation_cache()
 
     def take_step(self, optimizer):
         """How our optimizer steps, once the gradients are in place."""
@@ -730,4 +725,6 @@ if __name__ == "__main__":
     # As in conftest.py: TPU discovery would otherwise query a cloud metadata server.
     os.environ.setdefault("PJRT_DEVICE", "CPU")
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    # A large cache would confuse graphs that only pass on the same tensors, tied in other ways.
+    os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "8")
     sys.exit(main(*sys.argv[1:]))

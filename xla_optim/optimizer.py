@@ -75,8 +75,7 @@ class Optimizer(torch.optim.Optimizer):
         recipe = Recipe(type(self).__name__, _rule_of(self), merged, asked)
         recipe.rule._check_options(merged)
         self._xla_optim_stepper = Stepper(recipe)
-        # By name: next in line may be torch's class of the same name, which has its own signature.
-        torch.optim.Optimizer.__init__(self, params, merged)
+        _past_torchs_class(self).__init__(params, merged)
         self._xla_optim_stepper.shared.note_counts(self.param_groups)
 
     def step(
@@ -208,11 +207,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         plain = {key: x for key, x in state.items() if key not in (_PICKLED, "_skipped")}
-        torch.optim.Optimizer.__setstate__(self, plain)
+        _past_torchs_class(self).__setstate__(plain)
         if hasattr(self, "_xla_optim_stepper") and len(plain) == len(state):
             return  # `load_state_dict` comes through here too.
         own = dict(state.get(_PICKLED, {}))
-        asked = frozenset(own.pop("asked", ()))
+        # A subclass may have pickled torch's three keys alone.
+        is_bare = len(plain) == len(state)
+        asked = frozenset(
+            own.pop("asked", self.defaults.keys() & options.OPT_IN if is_bare else ())
+        )
         stepper = Stepper(Recipe(type(self).__name__, _rule_of(self), self.defaults, asked))
         stepper.restart(Shared(**own))
         if (skipped := state.get("_skipped")) is not None:  # Format 1.
@@ -234,6 +237,13 @@ class Optimizer(torch.optim.Optimizer):
 def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
     batches, read = _stepper(optimizer).batches(optimizer.param_groups, optimizer.state, wanted)
     placement.store(batches, read, optimizer.state, for_step=False)
+
+
+def _past_torchs_class(optimizer: Optimizer) -> Any:
+    """`super()`, less torch's class of the same name, which has a signature and state of its own."""
+    bases = type(optimizer).__mro__[: type(optimizer).__mro__.index(torch.optim.Optimizer)]
+    skipped = [x for x in bases if x is Optimizer or x.__module__.startswith("torch.optim")]
+    return super(skipped[-1], optimizer)
 
 
 def _rule_of(optimizer: Optimizer) -> Rule:
@@ -261,7 +271,8 @@ def _update(
             and hasattr(optimizer, name)
             and optimizer._step_supports_amp_scaling
         ):
-            given[name] = getattr(optimizer, name)
+            value = getattr(optimizer, name)
+            given[name] = None if options.same(value, 0) else value  # 0 without any gradient.
     facts = {name: tensor for name, tensor in given.items() if tensor is not None}
     return _stepper(optimizer).step(
         optimizer.param_groups, optimizer.state, facts, compiling=compiling

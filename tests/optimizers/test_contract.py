@@ -317,3 +317,40 @@ def test_a_new_group_takes_the_clipping_in_force():
 def test_unscaling_is_claimed_only_when_asked(option, device):
     optimizer = xla_optim.AdamW(make_params([(1,)], device), **{option: 1})
     assert optimizer._step_supports_amp_scaling == (option in ("fused", "skip_nonfinite"))
+
+
+def test_a_mixin_after_our_class_is_initialised():
+    class Counting(torch.optim.Optimizer):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.count = 0
+
+    class Mixed(xla_optim.AdamW, Counting):
+        pass
+
+    assert Mixed(make_params([(1,)])).count == 0
+
+
+def test_a_scaler_may_step_an_optimizer_without_gradients():
+    used, idle = (xla_optim.SGD(make_params([()]), lr=1.0, fused=True) for _ in range(2))
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(params_of(used)[0]).backward()
+    scaler.step(used)
+    scaler.step(idle)
+    torch.testing.assert_close(params_of(used)[0] + 1, params_of(idle)[0])
+
+
+def test_inference_mode_keeps_the_plan():
+    optimizer, plans = xla_optim.AdamW(make_params(cases.SHAPES)), set()
+    with torch.inference_mode():
+        train(optimizer, 3, after=lambda: plans.add(optimizer._xla_optim_stepper.plan))
+    assert len(plans) == 1
+
+
+def test_a_scripts_own_keys_and_rounding_errors_survive_a_checkpoint():
+    source, target = (
+        xla_optim.SGD([{"params": make_params([(1,)]), "skipped_steps": count}]) for count in (7, 0)
+    )
+    source.param_groups[0]["lr"] = -1e-20
+    target.load_state_dict(source.state_dict())
+    assert (target.param_groups[0]["skipped_steps"], target.param_groups[0]["lr"]) == (7, -1e-20)

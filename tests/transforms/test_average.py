@@ -9,6 +9,7 @@ import torch
 import xla_optim
 
 from support import cases
+from support.rules import optimizer_for
 from support.training import (
     assert_identical,
     assert_same,
@@ -176,3 +177,9 @@ def test_neither_a_warm_up_nor_the_block_compiles_training_again():
             pass
         train(ours, 2)
     assert (counts.compiles, counts.host_reads) == (0, 0)
+
+
+def test_a_rules_state_of_the_same_name_is_refused():
+    kind = optimizer_for(lambda p, g, state, hyper: (p, state), lambda p, hyper: {"ema": p})
+    with pytest.raises(ValueError, match="state named 'ema', which ema_decay needs"):
+        train(kind(make_params([(1,)]), ema_decay=0.9), 1)

@@ -1,7 +1,6 @@
 """Turns a state dict into groups and state that are ready to be installed, or raises."""
 
 import copy
-import numbers
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,13 +59,16 @@ def _merge(
         )
     known = {name: own[name] for name in (*recipe.defaults, *options.DEFAULTS) if name in own}
     # How to run is this process's choice: the checkpoint may come from another device.
-    ignored = (*options.EXECUTION_FLAGS, *shared.KEYS)
+    # A key of the shared state is the script's own if its live group has it without the feature.
+    ignored = (*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own))
     merged = known | {name: value for name, value in saved.items() if name not in ignored}
     recipe.check_group({**merged, "params": own["params"]}, index)
     # The constructor's checks, which torch applies to neither groups nor schedulers.
     values = {**recipe.defaults, **merged}
-    if "initial_lr" in values and isinstance(values["lr"], numbers.Real):
-        values["lr"] = abs(values["lr"])  # A decay can end just below zero.
+    for name, value in values.items():  # A decay can end below zero.
+        is_scheduled = name == "lr" and "initial_lr" in values
+        if name in ("lr", "weight_decay") and isinstance(value, float):
+            values[name] = abs(value) if is_scheduled or value > -1e-9 else value
     problem = _objection(recipe.rule, values)
     if problem and not _objection(recipe.rule, {**recipe.defaults, **own}):
         raise ValueError(f"Group {index} of the state dict cannot be used: {problem}")

@@ -1,5 +1,6 @@
 """Runs an optimizer's steps, and plans again whenever anything but a number has changed."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ from xla_optim.state.shared import COUNTERS, Shared
 # For gradients that come and go in a pattern.
 KEPT_PLANS = 8
 
+_AS_IT_IS = contextlib.nullcontext()
 _grad_of = operator.attrgetter("grad")
 
 
@@ -96,7 +98,9 @@ class Stepper:
         )
         plan = next((plan for planned_for, plan in self._plans if planned_for == signature), None)
         others = [item for item in self._plans if item[1] is not plan]
-        if plan is None or not plan.fits(step):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+            fits = plan is not None and plan.fits(step)  # In the mode in which it was made.
+        if plan is None or not fits:
             self._plans = others
             rounds = self._place(groups, state, grads, read, frozenset(given), compiling)
             step = Step(grads, list(map(state.get, params)), numbers)

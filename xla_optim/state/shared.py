@@ -41,7 +41,7 @@ class Shared:
     ) -> None:
         """Adds only what a plain group does not imply, so that a plain checkpoint is torch's."""
         for name, count in self.note_counts(groups).items():
-            if count or name in groups[0]:
+            if count or _is_on(name, groups[0]):
                 saved_groups[0][name] = count
         for index, group in enumerate(saved_groups):
             names = sorted(self.switches.get(index, ()))
@@ -51,11 +51,11 @@ class Shared:
     def note_counts(self, groups: Sequence[dict[str, Any]]) -> dict[str, int]:
         """Live groups get them too: torch.distributed.checkpoint restores only keys they have."""
         counts = {}
-        for name, kind in COUNTERS.items() if groups else ():
+        for name in COUNTERS if groups else ():
             counter, counts[name] = self.counters.get(name), 0
             if counter is not None and not counter.is_meta:
                 counts[name] = int(platform_of(counter.device).fetch([counter])[0])
-            if any(options.is_set(groups[0], option) for option in kind.defaults):
+            if _is_on(name, groups[0]):
                 groups[0][name] = counts[name]
         return counts
 
@@ -67,3 +67,7 @@ class Shared:
             count = torch.zeros((), dtype=torch.int32, device="cpu") if count is None else count
             count = self.counters[name] = platform_of(device).transfer(count, device)
         return count
+
+
+def _is_on(counter: str, group: Mapping[str, Any]) -> bool:
+    return any(options.is_set(group, option) for option in COUNTERS[counter].defaults)

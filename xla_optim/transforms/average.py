@@ -36,8 +36,9 @@ class Average(Transform):
 
     def init(self, param: Value) -> NewState:
         # Not the parameter: its weights may yet be loaded, and on XLA that would be a host read.
+        own: NewState = {AVERAGED_STEPS: 0, AVERAGE: ops.zeros_like(param)}
         self.trace.storage[AVERAGE] = self.trace.dtype
-        return {**self.inner.init(param), AVERAGED_STEPS: 0, AVERAGE: ops.zeros_like(param)}
+        return self.with_own_state(self.inner.init(param), own)
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
         trace, steps = self.trace, state[AVERAGED_STEPS]

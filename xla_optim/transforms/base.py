@@ -82,6 +82,14 @@ class Transform:
     def init(self, param: Value) -> NewState:
         return self.inner.init(param)
 
+    def with_own_state(self, inner: NewState, own: NewState) -> NewState:
+        if taken := [key for key in own if key in inner]:
+            raise ValueError(
+                f"The rule has state named {taken[0]!r}, which {' and '.join(self.defaults)} "
+                "needs for itself. Rename the rule's."
+            )
+        return {**inner, **own}
+
     def update(self, param: Value, grad: Value, state: State) -> Result:
         raise NotImplementedError
 

@@ -37,10 +37,11 @@ class Precision(Transform):
         state = dict(self.inner.init(param))
         dtype = self.trace.options["state_dtype"] or torch.float32
         self.trace.storage.update({key: dtype for key, x in state.items() if is_tensor(x)})
-        if self._has_master:
-            # A zero master does not round to the parameter, so it starts from the parameter.
-            state[MASTER], self.trace.storage[MASTER] = ops.zeros_like(param), torch.float32
-        return state
+        if not self._has_master:
+            return state
+        self.trace.storage[MASTER] = torch.float32
+        # A zero master does not round to the parameter, so it starts from the parameter.
+        return self.with_own_state(state, {MASTER: ops.zeros_like(param)})
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
         if not self._has_master:

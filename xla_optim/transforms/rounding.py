@@ -50,12 +50,13 @@ class Rounding(Transform):
     def init(self, param: Value) -> NewState:
         state, storage = dict(self.inner.init(param)), self.trace.storage
         storage.update({key: self._state_dtype for key, x in state.items() if is_tensor(x)})
+        own: dict[str, Value | float] = {}
         if self._param_mode == "kahan":
-            state[COMPENSATION] = ops.zeros_like(param)
+            own[COMPENSATION] = ops.zeros_like(param)
             storage[COMPENSATION] = self.trace.param_dtype
         if self._param_mode == "stochastic" or self._noisy_state:
-            state[ROUNDING_STEP] = 0
-        return state
+            own[ROUNDING_STEP] = 0
+        return self.with_own_state(state, own)
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
         dtype, index = self.trace.param_dtype, self.trace.index

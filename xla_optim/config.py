@@ -150,6 +150,10 @@ def _nearest(name: str) -> str:
     return _PREFIX + difflib.get_close_matches(typed, suffixes, n=1, cutoff=0)[0]
 
 
+def converts_to_shardy() -> bool:
+    return _xla_reads_as_true(os.environ.get("CONVERT_SHLO_TO_SHARDY", "").lower())
+
+
 def torch_has_own_switch() -> bool:
     return torch_release() >= (2, 7)
 

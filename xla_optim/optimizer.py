@@ -240,7 +240,7 @@ def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
 
 
 def _past_torchs_class(optimizer: Optimizer) -> Any:
-    """`super()`, less torch's class of the same name, which has a signature and state of its own."""
+    """`super()`, less torch's class of the same name, which has its own signature."""
     bases = type(optimizer).__mro__[: type(optimizer).__mro__.index(torch.optim.Optimizer)]
     skipped = [x for x in bases if x is Optimizer or x.__module__.startswith("torch.optim")]
     return super(skipped[-1], optimizer)

@@ -399,3 +399,19 @@ def test_reading_saving_and_loading_state_leave_the_training_graph_alone(options
                 held.append(model_step(model, optimizer, step))
                 sync()
         assert (counts.compiles, counts.host_reads, counts.executions) == (0, 0, 2)
+
+
+def test_threads_leave_eager_mode_on():
+    import torch_xla
+
+    first, second = xla_runtime.lazily(), xla_runtime.lazily()
+    torch_xla.experimental.eager_mode(True)
+    try:
+        for call in (first.__enter__, second.__enter__):  # As two replicas may interleave.
+            call()
+        first.__exit__(None, None, None)
+        assert not torch_xla.experimental.is_eager_mode()
+        second.__exit__(None, None, None)
+        assert torch_xla.experimental.is_eager_mode()
+    finally:
+        torch_xla.experimental.eager_mode(False)

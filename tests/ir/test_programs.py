@@ -60,3 +60,11 @@ def test_every_back_end_covers_every_primitive(name):
     assert COMPUTED - backend.primitives - backend.declines - passes._DEFINITIONS.keys() == set()
     # ATen's kernels know rules instead, and only generated kernels leave anything to others.
     assert name in ("aten", "kernel") or not backend.declines
+
+
+def test_a_decision_between_factors_leaves_the_elements():
+    def update(p, g, state, hyper):
+        return ops.where(hyper.lr > 1, p * hyper.lr, p) + hyper.lr * -g, {}
+
+    body = program_of(optimizer_for(update)(make_params([(2,)]), foreach=True)).expanded.update.body
+    assert [node.op for node in body] == [Op.MUL, Op.MUL, Op.ADD]

@@ -1,11 +1,14 @@
 """Shardings under torch_xla's SPMD mode."""
 
+import functools
 import re
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from xla_optim import config
 from xla_optim.compat.xla_runtime import bindings, is_pending, upload
 
 
@@ -28,19 +31,64 @@ def lacks_sharding(tensor: Tensor, param: Tensor) -> bool:
 
 def upload_like(tensor: Tensor, param: Tensor) -> Tensor:
     """A CPU tensor on `param`'s device, sharded like it along every dimension that they share."""
-    if tensor.ndim != param.ndim or not is_sharded(param):
+    is_alike = tensor.shape == param.shape
+    if not (
+        is_sharded(param) and (is_alike or (tensor.ndim == param.ndim and _can_shard_factors()))
+    ):
         return upload(tensor, param.device)
-    from torch_xla.distributed import spmd
-
+    if is_alike:
+        return upload_sharded(tensor, param.device, bindings()._get_xla_op_sharding(param))
     tiles, device_ids = _parse_tiling(bindings()._get_xla_sharding_spec(param))
     axes = tuple(
         dim if size == param.shape[dim] and tiles[dim] > 1 else None
         for dim, size in enumerate(tensor.shape)
     )
+    return upload_sharded(
+        tensor, param.device, _mesh(tuple(device_ids), tiles).get_op_sharding(axes)
+    )
+
+
+def upload_sharded(tensor: Tensor, device: torch.device, sharding: Any) -> Tensor:
     # Under SPMD `to` defers the transfer, so each device only ever receives its own shard.
-    uploaded = tensor.to(param.device)
-    spmd.mark_sharding(uploaded, spmd.Mesh(device_ids, tiles), axes)
+    uploaded = tensor.detach().to(device)
+    bindings()._xla_mark_sharding(uploaded, sharding)
     return uploaded
+
+
+def is_partly_replicated(tensor: Tensor) -> bool:
+    return "last_tile_dim_replicate" in bindings()._get_xla_sharding_spec(tensor)
+
+
+def assemble(tensor: Tensor) -> Tensor | None:
+    """It on the CPU, from this host's shards, with no program. None if some are elsewhere."""
+    from torch_xla.distributed.spmd import XLAShardedTensor
+
+    bindings()._xla_wait_device_ops(devices=[])  # Shards cannot be read while a step is in flight.
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    missing = torch.ones_like(whole, dtype=torch.bool)
+    for shard in XLAShardedTensor(tensor).local_shards:
+        place = shard.indices if shard.indices is Ellipsis else tuple(shard.indices)
+        whole[place], missing[place] = shard.unpadded_data, False
+    return None if missing.any() else whole
+
+
+def to_cpu(tensor: Tensor) -> Tensor:
+    whole = assemble(tensor) if is_sharded(tensor) else None
+    return tensor.detach().cpu() if whole is None else whole
+
+
+def _can_shard_factors() -> bool:
+    """They are small. On several hosts they could not be saved without a collective, and under
+    Shardy a rebuilt mesh loses its order of devices.
+    """
+    return bindings()._xla_get_num_processes() == 1 and not config.converts_to_shardy()
+
+
+@functools.cache
+def _mesh(device_ids: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    from torch_xla.distributed import spmd
+
+    return spmd.Mesh(np.array(device_ids), shape)  # torch_xla keeps every mesh that it has seen.
 
 
 def _parse_tiling(spec: str) -> tuple[tuple[int, ...], "np.ndarray[Any, Any]"]:

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from xla_optim.compat.xla_runtime import TYPE_NAMES, bindings, narrows_float32
+from xla_optim.compat import xla_instructions
+from xla_optim.compat.xla_runtime import TYPE_NAMES, bindings, narrows_float32, parse_shape
 
 XlaOp: TypeAlias = Any
 Computation: TypeAlias = Any
@@ -58,6 +59,19 @@ class Builder:
         return self.op(
             "Reduce", x, self.constant(0, dtype), computation=combiner, dimensions=list(dims)
         )
+
+    def matmul(self, a: XlaOp, b: XlaOp, dtype: torch.dtype) -> XlaOp:
+        """Of matrices with equal leading axes, summed in `dtype`."""
+        types = (self._type(a), self._type(b))
+        return self.op("Call", a, b, computation=xla_instructions.matmul(*types, dtype))
+
+    def reduce_precision(self, x: XlaOp, dtype: torch.dtype) -> XlaOp:
+        return self.op(
+            "Call", x, computation=xla_instructions.reduce_precision(self._type(x), dtype)
+        )
+
+    def _type(self, x: XlaOp) -> tuple[torch.dtype, tuple[int, ...]]:
+        return parse_shape(bindings()._xla_op_shape(x))
 
     def build(self, root: XlaOp) -> Computation:
         return bindings()._xla_op_build(self._name, root)

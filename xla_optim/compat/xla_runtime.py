@@ -21,6 +21,7 @@ from xla_optim import config
 TYPE_NAMES = {
     torch.bool: "pred",
     torch.int32: "s32",
+    torch.uint32: "u32",
     torch.int64: "s64",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -83,12 +84,15 @@ def default_device() -> torch.device:
 
 def hardware() -> str:
     """The kind of the default device, such as "TPU". Starts the runtime."""
-    return str(bindings()._xla_real_devices([str(default_device())])[0]).split(":")[0]
+    return str(bindings()._xla_get_runtime_devices()[0]).split(":")[0]
 
 
 def device_type(tensor: Tensor) -> tuple[torch.dtype, tuple[int, ...]]:
     """The dtype and shape on the device, where XLA_USE_BF16 or a TPU may narrow the dtype."""
-    shape = bindings()._xla_op_tensor_shape(tensor, "")
+    return parse_shape(bindings()._xla_op_tensor_shape(tensor, ""))
+
+
+def parse_shape(shape: dict[str, Any]) -> tuple[torch.dtype, tuple[int, ...]]:
     return _DTYPES[shape["type"]], tuple(shape["sizes"])
 
 

@@ -143,9 +143,15 @@ def iota(dims: Dims) -> Value:
     return Value(Node(Op.IOTA, (), Kind.BITS, Level.TENSOR, dims))
 
 
-def bits_of(count: Value, mask: int) -> Value:
-    """Some of a counter's lowest 31 bits."""
-    return Value(Node(Op.MASK, (count.node,), Kind.BITS, count.node.level, attr=mask))
+def seed_from(count: Value) -> Value:
+    return Value(Node(Op.SEED, (count.node,), Kind.BITS, count.node.level))
+
+
+def reinterpret(x: Value) -> Value:
+    """A float32 as its bits, or the reverse."""
+    node = x.node
+    op, kind = (Op.AS_BITS, Kind.BITS) if node.kind is Kind.FLOAT else (Op.FROM_BITS, Kind.FLOAT)
+    return Value(Node(op, (node,), kind, node.level, node.dims))
 
 
 class Total(NamedTuple):

@@ -12,8 +12,9 @@ from xla_optim.compat.tensors import element_index
 from xla_optim.ir.graph import Kind, Node
 from xla_optim.ir.primitives import COMPARISONS, PRODUCTS, Op
 
-FLOAT32_EXPONENT_MASK = 0x7F800000
-VIEW_OPS = (Op.PERMUTE, Op.ROUND_TO)  # On torch, the result may share memory with the argument.
+SEEDS, SEED_STRIDE = 2**24, 0x9E3779
+# On torch, their result may share memory with their argument.
+VIEW_OPS = (Op.PERMUTE, Op.ROUND_TO, Op.AS_BITS, Op.FROM_BITS)
 
 _OPERATORS: dict[Op, Callable[..., Any]] = {
     Op.DIV: operator.truediv,
@@ -34,7 +35,7 @@ _HOST: dict[Op, Callable[..., Any]] = {
     Op.WHERE: lambda test, a, b: np.where(test, a, b) if test.ndim else a if test else b,
     Op.TO_FLOAT: lambda x: x * 1.0,
     Op.TO_INT: lambda x: x,
-    Op.MASK: lambda x, mask: (np.int64(x) & mask).astype(np.float64),
+    Op.SEED: lambda x: _folded(np.int64(x)).astype(np.float64),
     Op.ROUND_TO: lambda x, dtype: torch.tensor(x, device="cpu").to(dtype).double().numpy()[()],
 }
 
@@ -42,18 +43,22 @@ _TORCH_TAKING_NUMBERS: dict[Op, Callable[..., Any]] = {
     **_OPERATORS,
     Op.NE: lambda a, b: ~(a == b),  # DTensor has `==` between tensors, but not `!=`.
     Op.IMUL: operator.mul,
+    Op.IADD: operator.add,
+    Op.IAND: operator.and_,
     Op.XOR: operator.xor,
 }
 _TORCH: dict[Op, Callable[..., Tensor]] = {
     **{op: getattr(torch, op.name.lower()) for op in (*_FUNCTIONS, Op.SIGN, Op.WHERE, Op.LERP)},
     Op.TO_INT: lambda x: x.to(torch.int64),
-    Op.BINADE: lambda x: (x.view(torch.int32) & FLOAT32_EXPONENT_MASK).view(torch.float32),
+    Op.SEED: lambda x: _folded(x).to(torch.int32),
+    Op.SIGN_MASK: lambda x: torch.bitwise_right_shift(x, 31),
+    Op.AS_BITS: lambda x: x.view(torch.int32),
+    Op.FROM_BITS: lambda x: x.view(torch.float32),
 }
 # These take the first argument, the node's attribute and the dtype of the arithmetic.
 _TORCH_WITH_ATTRIBUTE: dict[Op, Callable[[Tensor, Any, torch.dtype], Tensor]] = {
     Op.TO_FLOAT: lambda x, _, dtype: x.to(dtype),
     Op.ROUND_TO: lambda x, narrow, dtype: _rounded(x, narrow).to(dtype),
-    Op.MASK: lambda x, mask, _: (x & mask).to(torch.int32),
     # Not `>>`, which DTensor takes for an in-place op and silently skips.
     Op.SHR: lambda x, bits, _: torch.bitwise_right_shift(x, bits) & ((1 << (32 - bits)) - 1),
     Op.SUM: lambda x, dims, _: x.sum(dims, keepdim=dims is not None),
@@ -124,6 +129,10 @@ def run_on_torch(
         values[node] = on_torch(node, [values[arg] for arg in node.args], like, dtype)
 
 
+def _folded(count: Any) -> Any:
+    return (count + count // SEEDS * SEED_STRIDE) % SEEDS
+
+
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     narrow = x.to(dtype)
     if dtype.itemsize != 2 or not torch.compiler.is_compiling():
@@ -134,11 +143,11 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _product(args: list[Any], dtype: torch.dtype) -> Tensor:
     if len(args) == 2:
-        return torch.mm(args[0].to(dtype), args[1].to(dtype))
+        return torch.matmul(args[0].to(dtype), args[1].to(dtype))
     x, a, b, beta, alpha = args
-    if isinstance(beta, Tensor) or isinstance(alpha, Tensor):
+    if isinstance(beta, Tensor) or isinstance(alpha, Tensor) or max(a.ndim, b.ndim) > 2:
         # torch.addmm would read these back. Rounded operands multiply exactly in a wider dtype.
         x, a, b = (operand.to(dtype).to(operand.dtype) for operand in (x, a, b))
-        result: Tensor = (beta * x + alpha * torch.mm(a, b)).to(dtype)
+        result: Tensor = (beta * x + alpha * torch.matmul(a, b)).to(dtype)
         return result
     return torch.addmm(x.to(dtype), a.to(dtype), b.to(dtype), beta=beta, alpha=alpha)

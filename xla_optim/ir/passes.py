@@ -1,9 +1,10 @@
 """Rewrites of a graph. Each maps a node, whose arguments are done, to its replacement."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Container, Iterable, Mapping
 
-from xla_optim.ir.graph import Level, Node, Value, apply, schedule
+from xla_optim.ir.graph import Kind, Level, Node, Operand, Value, apply, schedule
 from xla_optim.ir.primitives import SHAPED, Op
 
 Pass = Callable[[Node], Node]
@@ -22,6 +23,15 @@ def rewrite(outputs: Iterable[Node], change: Pass, keep: Container[Node] = ()) -
         level = node.level if is_fixed else max(arg.level for arg in args)
         new[node] = change(dataclasses.replace(node, args=args, level=level))
     return new
+
+
+def substitute(output: Node, replacements: Mapping[Node, Node]) -> Node:
+    """Inputs stay as they are."""
+    new = {old: node for old, node in replacements.items() if old.args}
+    for node in schedule([output], new):
+        args = tuple([new.get(arg, arg) for arg in node.args])
+        new[node] = node if args == node.args else dataclasses.replace(node, args=args)
+    return new[output]
 
 
 def share_equals() -> Pass:
@@ -76,3 +86,42 @@ def take_branches(decided: Mapping[Node, bool | None]) -> Pass:
         return branch if (branch.level, branch.dims) == (node.level, node.dims) else node
 
     return change
+
+
+def hoist(node: Node) -> Node:
+    """Takes decisions and signs off the elements and onto the scalar factors beside them.
+
+    Every rewrite is exact, also for NaN and inf. So a choice between `x + s * y` and `x` stays.
+    """
+    if node.level is not Level.TENSOR or node.kind is not Kind.FLOAT:
+        return node
+    if node.op is Op.MUL:
+        factor, x = _factor_of(node)
+        return (
+            hoist((-factor * Value(x.args[0])).node) if x.op is Op.NEG and x is not node else node
+        )
+    if node.op is not Op.WHERE or node.args[0].level is Level.TENSOR:
+        return node
+    condition, a, b = node.args
+    a = a.args[1] if a.op is Op.WHERE and a.args[0] is condition and a.dims == node.dims else a
+    b = b.args[2] if b.op is Op.WHERE and b.args[0] is condition and b.dims == node.dims else b
+    chosen = apply(Op.WHERE, Value(condition), Value(a), Value(b)).node
+    if (chosen.level, chosen.dims) != (node.level, node.dims):
+        return node
+    for (s, x), (t, y) in itertools.product(_ways_to_factor(a), _ways_to_factor(b)):
+        if x is y:
+            return (apply(Op.WHERE, Value(condition), s, t) * Value(x)).node
+    return chosen
+
+
+def _factor_of(node: Node) -> tuple[Operand, Node]:
+    """A product as its scalar factor and the rest. Anything else has the factor 1."""
+    if node.op is Op.MUL:
+        factor, rest = sorted(node.args, key=lambda arg: arg.level)
+        if factor.level < Level.TENSOR:
+            return Value(factor), rest
+    return 1.0, node
+
+
+def _ways_to_factor(node: Node) -> list[tuple[Operand, Node]]:
+    return [(1.0, node), _factor_of(node)]

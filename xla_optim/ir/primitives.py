@@ -49,8 +49,12 @@ class Op(enum.Enum):
     IMUL = enum.auto()
     XOR = enum.auto()
     SHR = enum.auto()
-    MASK = enum.auto()  # Some bits of a counter.
-    BINADE = enum.auto()  # The power of two at or below a float32's size.
+    SEED = enum.auto()  # A counter folded into 24 bits, which a float32 coefficient holds.
+    IADD = enum.auto()
+    IAND = enum.auto()
+    SIGN_MASK = enum.auto()  # The highest bit, in all places.
+    AS_BITS = enum.auto()  # Of a float32.
+    FROM_BITS = enum.auto()
     # On whole tensors.
     IOTA = enum.auto()
     SUM = enum.auto()
@@ -73,7 +77,7 @@ class Combine(enum.Enum):
 INPUTS = frozenset({Op.PARAM, Op.GRAD, Op.STATE, Op.INDEX, Op.NUMBER, Op.FACT})
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.GT, Op.GE, Op.EQ, Op.NE})
 LOGICAL = frozenset({Op.AND, Op.OR, Op.NOT})
-HASHING = frozenset({Op.IMUL, Op.XOR, Op.SHR})
+HASHING = frozenset({Op.IMUL, Op.IADD, Op.IAND, Op.XOR, Op.SHR, Op.SIGN_MASK})
 COMPOSITE = frozenset({Op.SIGN, Op.MAXIMUM, Op.MINIMUM, Op.LERP})
 REDUCTIONS = frozenset({Op.SUM, Op.NORM})
 PRODUCTS = frozenset({Op.MATMUL, Op.ADDMM})

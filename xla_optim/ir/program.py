@@ -113,8 +113,9 @@ class Program:
 
     @functools.cached_property
     def expanded(self) -> "Program":
-        """The same without composite primitives on the device, for back ends that make code."""
-        return self.rewritten(passes.expand(COMPOSITE, (Level.DEVICE, Level.TENSOR)))
+        """For back ends that make code: no composite primitives, and little on the elements."""
+        simple = self.rewritten(passes.expand(COMPOSITE, (Level.DEVICE, Level.TENSOR)))
+        return simple.rewritten(passes.hoist).rewritten(passes.share_equals())
 
     def rewritten(self, change: passes.Pass) -> "Program":
         named = (self.new_scalars, self.reports, self.hints)

@@ -38,8 +38,10 @@ class AdamRule(Rule):
         if hyper.amsgrad:
             exp_avg_sq = new["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], exp_avg_sq)
         correction1, correction2 = (ops.bias_correction(beta, step) for beta in hyper.betas)
-        denominator = ops.sqrt(exp_avg_sq) * (1 / ops.sqrt(correction2)) + hyper.eps
-        return param - hyper.lr / correction1 * exp_avg / denominator, new
+        # The second correction goes on the scalars, which saves a coefficient and a product.
+        root = ops.sqrt(correction2)
+        step_size, eps = hyper.lr / correction1 * root, hyper.eps * root
+        return param - step_size * exp_avg / (ops.sqrt(exp_avg_sq) + eps), new
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "eps", "weight_decay")

@@ -35,10 +35,10 @@ class NAdamRule(Rule):
             beta1 * (1 - 0.96 ** (t * hyper.momentum_decay) / 2) for t in (step, step + 1)
         )
         mu_product = state["mu_product"] * mu
-        now = hyper.lr * (1 - mu) / (1 - mu_product)
-        ahead = hyper.lr * mu_next / (1 - mu_product * mu_next)
-        denominator = ops.sqrt(exp_avg_sq * (1 / ops.bias_correction(beta2, step))) + hyper.eps
-        param = param - (now * grad + ahead * exp_avg) / denominator
+        root = ops.sqrt(ops.bias_correction(beta2, step))
+        now = hyper.lr * root * (1 - mu) / (1 - mu_product)
+        ahead = hyper.lr * root * mu_next / (1 - mu_product * mu_next)
+        param = param - (now * grad + ahead * exp_avg) / (ops.sqrt(exp_avg_sq) + hyper.eps * root)
         return param, {
             "step": step,
             "mu_product": mu_product,

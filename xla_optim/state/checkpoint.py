@@ -1,7 +1,7 @@
 """The per-parameter state of a state dict: checking it, taking it in, and handing it out."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +13,7 @@ from xla_optim.backends.batch import Batch
 from xla_optim.backends.platform import Platform
 from xla_optim.backends.platforms import by_platform, platform_of
 from xla_optim.backends.scalars import FLOAT32_COUNTS_TO
-from xla_optim.compat.tensors import has_data, is_plain
+from xla_optim.compat.tensors import has_data, is_plain, storage_id
 from xla_optim.ir.graph import Kind
 from xla_optim.state import counts
 
@@ -75,6 +75,8 @@ def adopt(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
     Tensors that the optimizer already holds stay: torch.distributed.checkpoint loads into them.
     """
     to_copy: dict[Platform, list[tuple[dict[str, Any], str, Tensor]]] = defaultdict(list)
+    drafts = (member.draft for batch in batches for member in batch.members)
+    users = Counter(_memory(x) for draft in drafts for x in draft.values())
     to_read: list[tuple[dict[str, Any], str]] = []
     for batch in batches:
         program = batch.program
@@ -89,7 +91,7 @@ def adopt(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
                     to_read += [] if _can_stay(value, batch) else [(draft, key)]
                 elif not platform_of(value.device).shares_checkpoints:
                     to_copy[platform_of(value.device)].append((draft, key, param))
-                elif platform_of(param.device).shares_checkpoints:
+                elif platform_of(param.device).shares_checkpoints and users[_memory(value)] == 1:
                     draft[key] = _laid_out_like(value, param, batch.state_dtypes[key])
     numbers = counts.read([draft[key] for draft, key in to_read])
     for (draft, key), number in zip(to_read, numbers, strict=True):
@@ -100,6 +102,11 @@ def adopt(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
             found, platform.copy_for_loading(tensors, params), strict=True
         ):
             draft[key] = copy
+
+
+def _memory(entry: Any) -> int:
+    is_ordinary = isinstance(entry, Tensor) and is_plain(entry) and entry.layout is torch.strided
+    return storage_id(entry) if is_ordinary else id(entry)
 
 
 def _can_stay(scalar: Tensor, batch: Batch) -> bool:

@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 
 from xla_optim import ops
-from xla_optim.ir.graph import Value, apply, bits_of, iota, is_tensor, round_to
+from xla_optim.ir.graph import Value, apply, iota, is_tensor, reinterpret, round_to, seed_from
 from xla_optim.ir.primitives import Op
 from xla_optim.rule import NewState, State
 from xla_optim.transforms.base import Group, Inner, Result, Trace, Transform
@@ -13,8 +13,7 @@ from xla_optim.transforms.base import Group, Inner, Result, Trace, Transform
 COMPENSATION, ROUNDING_STEP = "kahan_compensation", "rounding_step"
 
 _MODES = ("nearest", "kahan", "stochastic")
-_NOISE_BITS = 24
-_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny  # XLA flushes anything smaller to zero.
+_EXPONENT = 0x7F800000  # Of a float32.
 
 
 class Rounding(Transform):
@@ -72,9 +71,9 @@ class Rounding(Transform):
             for stream, key in enumerate(moments, start=1):
                 dims = new[key].node.dims
                 bits = _random_bits(index if dims == index.node.dims else iota(dims), step)
-                new[key] = _stochastic(new[key], self._state_dtype, _uniform(bits, stream))
+                new[key] = _stochastic(new[key], self._state_dtype, _stream(bits, stream))
             if self._param_mode == "stochastic":
-                param = _stochastic(param, dtype, _uniform(_random_bits(index, step), 0))
+                param = _stochastic(param, dtype, _stream(_random_bits(index, step), 0))
             new[ROUNDING_STEP] = step + 1
         if self._param_mode == "kahan":
             new[COMPENSATION] = param - round_to(param, dtype)
@@ -83,28 +82,35 @@ class Rounding(Transform):
 
 
 def _stochastic(x: Value, dtype: torch.dtype, noise: Value) -> Value:
-    """One of the two neighbours of `x` in `dtype`, such that the expected result is `x`."""
-    info = torch.finfo(dtype)
-    smallest = max(info.tiny * info.eps, _SMALLEST_NORMAL)
-    spacing = ops.maximum(apply(Op.BINADE, x) * info.eps, smallest)
-    units = x / spacing
-    below = apply(Op.FLOOR, units)
+    """One of the two neighbours of `x` in `dtype`, such that the expected result is `x`.
+
+    It is the upper one if `noise`, as a fraction of 1, is below the share of the way to it.
+    """
+    info, bits = torch.finfo(dtype), reinterpret(x)
+    if dtype is torch.bfloat16:  # The upper half of a float32, so a carry rounds away from zero.
+        carry = apply(Op.XOR, apply(Op.XOR, noise, -1), apply(Op.SIGN_MASK, bits))
+        carried = apply(Op.IADD, bits, apply(Op.SHR, carry, attr=16))
+        rounded = reinterpret(apply(Op.IAND, carried, -(2**16)))
+    else:
+        binade = reinterpret(apply(Op.IAND, bits, _EXPONENT))
+        spacing = ops.where(binade > info.tiny, binade, info.tiny) * info.eps
+        # The reciprocal of a power of two has the opposite exponent.
+        units = x * reinterpret(apply(Op.IADD, apply(Op.XOR, reinterpret(spacing), -1), 0x7F000001))
+        below = apply(Op.FLOOR, units)
+        fraction = apply(Op.SHR, noise, attr=8) * 2.0**-24
+        rounded = (below + (fraction < units - below)) * spacing
     # Just above the largest number, to nearest is finite and one of the neighbours is not.
-    return ops.where(abs(x) <= info.max, (below + (noise < units - below)) * spacing, x)
+    return ops.where(abs(x) <= info.max, rounded, x)
 
 
 def _random_bits(index: Value, step: Value) -> Value:
     """32 bits that depend only on an element's index and the step."""
-    # In two parts, since coefficients travel as floats.
-    low, high = bits_of(step, 0xFFFFFF), bits_of(step, 0x7F000000)
-    return _mix(apply(Op.XOR, apply(Op.XOR, _mix(index), low), high))
+    return _mix(apply(Op.XOR, _mix(index), seed_from(step)))
 
 
-def _uniform(bits: Value, stream: int) -> Value:
-    """A number in [0, 1). Each stream is independent of the others."""
-    if stream:
-        bits = _mix(apply(Op.XOR, bits, stream))
-    return apply(Op.SHR, bits, attr=32 - _NOISE_BITS) * 2.0**-_NOISE_BITS
+def _stream(bits: Value, stream: int) -> Value:
+    """Each stream is independent of the others."""
+    return _mix(apply(Op.XOR, bits, stream)) if stream else bits
 
 
 def _mix(bits: Value) -> Value:

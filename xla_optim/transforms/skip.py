@@ -6,7 +6,8 @@ import operator
 from typing import ClassVar
 
 from xla_optim import ops
-from xla_optim.ir.graph import Kind, Value
+from xla_optim.ir import passes
+from xla_optim.ir.graph import Kind, Value, is_tensor
 from xla_optim.rule import State
 from xla_optim.transforms.base import Result, Trace, Transform
 from xla_optim.transforms.clip import raw_norm
@@ -31,4 +32,7 @@ class Skip(Transform):
         trace.reports[SKIPPED_STEPS] = trace.fact(SKIPPED_STEPS, Kind.INT) + ops.where(skip, 1, 0)
         new_param, new = self.inner.update(param, grad, state)
         kept = {key: ops.where(skip, state[key], value) for key, value in new.items()}
+        # Where it counts, they are equal. The parameter can then be computed from stored state.
+        stored = {new[key].node: x.node for key, x in kept.items() if is_tensor(new[key])}
+        new_param = Value(passes.substitute(new_param.node, stored))
         return ops.where(skip, param, new_param), kept

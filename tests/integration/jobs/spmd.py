@@ -95,6 +95,10 @@ def every_rule():
 
 
 def features():
+    meshes = xs.Mesh.get_op_sharding.cache_info().currsize
+    for _ in range(3):
+        xla_optim.Adafactor(sharded_params()).init_state()
+    assert xs.Mesh.get_op_sharding.cache_info().currsize == meshes
     for name, mode in (
         ("AdamW", {"rounding": "stochastic"}),
         ("Adafactor", {"master_weights": True}),
@@ -162,6 +166,14 @@ def checkpoints():
 
     for case in cases.IN_TORCH:
         first = train_sharded(case.ours(sharded_params()), range(2))
+        with xla_counts() as counts:
+            first.state_dict()
+        assert counts.compiles == 0, (case, counts)
+        twin = case.ours(sharded_params())
+        with xla_counts() as counts:
+            twin.load_state_dict(first.state_dict())
+        assert counts.compiles <= 1 and not (counts.compiles and newest_collectives()), case
+        assert_sharded_like_params(twin)
         save(first, FOLDER / case.name)
         own = {"optimizer": first.state_dict()}
         dcp.load(own, checkpoint_id=FOLDER / case.name, planner=xc.SPMDLoadPlanner())

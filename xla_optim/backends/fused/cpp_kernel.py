@@ -14,7 +14,6 @@ from torch import Tensor
 from xla_optim import build_cache
 from xla_optim.backends.fused import source
 from xla_optim.ir.graph import Kind, Node
-from xla_optim.ir.interpreter import FLOAT32_EXPONENT_MASK
 from xla_optim.ir.primitives import Op
 from xla_optim.ir.program import Program
 
@@ -37,7 +36,8 @@ SPELLING = source.INFIX | {
     Op.TO_INT: "int32_t({0})",
     Op.SHR: "int32_t(uint32_t({0}) >> {attr})",
     Op.WHERE: "xla_optim::select({0}, {1}, {2})",
-    Op.BINADE: f"bit_cast<float>(bit_cast<int32_t>({{0}}) & {FLOAT32_EXPONENT_MASK})",
+    Op.AS_BITS: "bit_cast<int32_t>(float({0}))",
+    Op.FROM_BITS: "bit_cast<float>({0})",
     Op.POW: "MATH(pow)({0}, {1})",
     Op.ABS: "MATH(fabs)({0})",
     Op.ROUND_TO: "round_to_{attr}({0})",

@@ -26,7 +26,7 @@ LAUNCHERS: dict[str, type[cpp_kernel.Launcher | triton_kernel.Launcher]] = {
 class KernelBackend(Backend):
     name = "kernel"
     primitives = frozenset(cpp_kernel.SPELLING.keys() & triton_kernel.SPELLING.keys())
-    declines = SHAPED | {Op.MASK}  # Counters are masked among the coefficients.
+    declines = SHAPED | {Op.SEED}  # Seeds are among the coefficients.
 
     def obstacle(self, batch: Batch) -> str | None:
         device = batch.device.type

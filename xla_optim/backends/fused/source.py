@@ -13,9 +13,9 @@ INFIX = {
     for op, symbol in {
         **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.IMUL: "*"},
         **{Op.LT: "<", Op.LE: "<=", Op.GT: ">", Op.GE: ">=", Op.EQ: "==", Op.NE: "!="},
-        **{Op.AND: "&", Op.OR: "|", Op.XOR: "^"},
+        **{Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.IADD: "+", Op.IAND: "&"},
     }.items()
-} | {Op.NEG: "-{0}", Op.FULL: "{0}"}
+} | {Op.NEG: "-{0}", Op.SIGN_MASK: "{0} >> 31", Op.FULL: "{0}"}
 
 
 def names(program: Program) -> dict[Node, str]:

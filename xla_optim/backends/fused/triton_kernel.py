@@ -14,7 +14,6 @@ from torch import Tensor
 from xla_optim.backends.fused import source
 from xla_optim.backends.scalars import is_capturing
 from xla_optim.ir.graph import Kind, Node
-from xla_optim.ir.interpreter import FLOAT32_EXPONENT_MASK
 from xla_optim.ir.primitives import Op
 from xla_optim.ir.program import Program
 
@@ -34,8 +33,8 @@ SPELLING = source.INFIX | {
     Op.TO_INT: "{0}.to(tl.int32)",
     Op.SHR: "({0} >> {attr}) & ((1 << (32 - {attr})) - 1)",
     Op.WHERE: "tl.where({0}, {1}, {2})",
-    Op.BINADE: f"({{0}}.to(tl.int32, bitcast=True) & {FLOAT32_EXPONENT_MASK})"
-    ".to(REAL, bitcast=True)",
+    Op.AS_BITS: "{0}.to(tl.int32, bitcast=True)",
+    Op.FROM_BITS: "{0}.to(tl.float32, bitcast=True)",
     Op.POW: "power({0}, {1})",
     Op.EXPM1: "expm1({0})",
     Op.ROUND_TO: "round_to_{attr}({0}).to(REAL)",

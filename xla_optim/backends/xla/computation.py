@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from xla_optim.backends.xla.lowering import Lowered, Lowering
-from xla_optim.backends.xla.packs import SHORT_ROW_ELEMENTS
+from xla_optim.backends.xla.tuning import PACKED_ELEMENTS, Tuning
 from xla_optim.compat.xla_builder import Builder, Computation, XlaOp
 from xla_optim.ir.graph import Kind, Level, Node, Total, schedule
-from xla_optim.ir.primitives import Combine, Op
+from xla_optim.ir.primitives import PRODUCTS, Combine, Op
 from xla_optim.ir.program import Phase, Program, arguments_below
 
 TensorType: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
@@ -53,6 +53,7 @@ class Blueprint(NamedTuple):
     used: tuple[int, ...]  # Those that are passed.
     written: int  # The first so many are replaced by the outputs. With none, it measures.
     parts: tuple[Part, ...]
+    tuning: Tuning
 
 
 # No two builds hash alike, so replica threads must share one to share a compile.
@@ -97,6 +98,25 @@ def _param_follows_state(program: Program) -> bool:
     return program.elementwise and old_state.isdisjoint(schedule([new_param], new_state))
 
 
+@functools.lru_cache(maxsize=2048)
+def _between_products(phase: Phase) -> tuple[list[Node], list[Node], list[Node]]:
+    """The nodes from the first product to the last, the tensors they take, and those they give."""
+    before = set(schedule(node for node in phase.body if node.op in PRODUCTS))
+    inside: dict[Node, None] = {}
+    for node in phase.body:
+        is_view = node.op is Op.PERMUTE and any(
+            node in x.args and node.args[0] in x.args for x in phase.body if x.op in PRODUCTS
+        )
+        if node in before and (
+            node.op in PRODUCTS or is_view or any(x in inside for x in node.args)
+        ):
+            inside[node] = None
+    taken = [x for node in inside for x in node.args if x.level is Level.TENSOR and x not in inside]
+    outside = [x for node in phase.body if node not in inside for x in node.args]
+    given = [node for node in inside if node in outside or node in phase.outputs]
+    return list(inside), list(dict.fromkeys(taken)), given
+
+
 def _leading_axis(members: int) -> list[int]:
     """A single member is not stacked."""
     return [members] if members > 1 else []
@@ -122,6 +142,9 @@ class _Assembly:
     def build(self) -> Computation:
         for part in self._blueprint.parts:
             coefficients = self._scalar_part(part)
+            if part.program.has_products and not part.phase.totals:
+                self._update_matrices(part, coefficients)
+                continue
             for places in self._stacks(part):
                 (self._measure if part.phase.totals else self._update)(part, places, coefficients)
         for index, new in self._new_rows.items():
@@ -129,9 +152,10 @@ class _Assembly:
                 new[row] if row in new else self._slice(self._inputs[index], row, 1)
                 for row in range(self._types[index][1][0])
             ]
-            self._outputs[index] = self._op("ConcatInDim", *rows, dimension=0)
+            self._outputs[index] = self._stack(rows, self._types[index][1][1:])
         lowering = Lowering(self._builder, self._blueprint.parts[0].program.dtype)
-        totals = [lowering.total(total.combine, terms) for total, terms in self._terms.items()]
+        wide = self._blueprint.tuning.sums_wide
+        totals = [lowering.total(x.combine, terms, wide=wide) for x, terms in self._terms.items()]
         return self._builder.build(self._op("Tuple", *self._outputs, *totals))
 
     def _scalar_part(self, part: Part) -> Values:
@@ -170,7 +194,7 @@ class _Assembly:
         start = 0
         while start < len(part.members):
             state = part.members[start].inputs[2:]
-            is_first_row = state and state[0].row == 0 and not part.program.has_products
+            is_first_row = state and state[0].row == 0
             size = self._types[state[0].input][1][0] if is_first_row else 1
             members = part.members[start : start + size]
             columns = zip(*(member.inputs[2:] for member in members), strict=True)
@@ -202,8 +226,9 @@ class _Assembly:
         if len(set(part.sets[places.start : places.stop])) > 2 and self._uploads:
             part, places, coefficients = self._on_its_own(part, places, coefficients)
         values = self._load(part, places, coefficients)
-        is_short = math.prod(self._shape(part, places)) <= SHORT_ROW_ELEMENTS
-        if len(places) == 1 or is_short or not _param_follows_state(program):
+        values = self._with_conditions_packed(part, values) if len(places) == 1 else values
+        is_long = math.prod(self._shape(part, places)) > self._blueprint.tuning.in_place_above
+        if len(places) == 1 or not (is_long and _param_follows_state(program)):
             self._compute(part, places, values, every_output)
             return
         # Each parameter is updated where it lies, which saves copying it to the stack and back.
@@ -215,6 +240,60 @@ class _Assembly:
                 new = values[node]
                 own[node] = self._rows(new, row, 1) if new.stacked else new
             self._compute(part, alone, own, every_output[:1])
+
+    def _update_matrices(self, part: Part, coefficients: Values) -> None:
+        """Each matrix on its own, except from the first product to the last."""
+        together, taken, given = _between_products(part.phase)
+        shape = self._shape(part, range(1))
+        size = max(1, self._blueprint.tuning.batched_elements // max(1, math.prod(shape)))
+        size = size if part.program.param.dims is not None else 1
+        for start in range(0, len(part.members), size):
+            places = range(start, min(start + size, len(part.members)))
+            alone = [range(place, place + 1) for place in places]
+            each = [self._load(part, own, coefficients) for own in alone]
+            if len(places) > 1:
+                for own, values in zip(alone, each, strict=True):
+                    self._run(part, own, values, taken)
+                lowering = Lowering(
+                    self._builder, part.program.dtype, shape, len(places), self._counter
+                )
+                sets = part.sets[places.start : places.stop]
+                stacked = {
+                    x: self._for_members(coefficients[x], sets) for x in part.phase.coefficients
+                }
+                for node in taken:
+                    narrow = node.attr if node.op is Op.ROUND_TO else None
+                    stacked[node] = lowering.stack([values[node] for values in each], narrow)
+                lowering.run(schedule(together, stacked), stacked)
+                for (row, values), node in itertools.product(enumerate(each), given):
+                    new = stacked[node]
+                    values[node] = self._rows(new, row, 1) if new.stacked else new
+            for own, values in zip(alone, each, strict=True):
+                self._compute(part, own, values, range(len(part.phase.outputs)))
+
+    def _with_conditions_packed(self, part: Part, values: Values) -> Values:
+        """The conditions of one parameter's kernel, read from the bits of one operand."""
+        op, builder, phase = self._op, self._builder, part.phase
+        conditions = [node for node in phase.coefficients if node.kind is Kind.BOOL][:31]
+        operands = len(phase.coefficients) + len(part.program.inputs)
+        if operands <= self._blueprint.tuning.most_operands or len(conditions) < 2:
+            return values
+        if not (part.program.elementwise and part.program.param in values):
+            return values
+        shape = values[part.program.param].shape
+        if math.prod(shape) <= PACKED_ELEMENTS:
+            return values
+        bits = [builder.constant(1 << place, torch.int32) for place in range(len(conditions))]
+        zero = builder.constant(0, torch.int32)
+        terms = (
+            op("Select", values[x].op, bit, zero) for x, bit in zip(conditions, bits, strict=True)
+        )
+        word = functools.reduce(functools.partial(op, "Or"), terms)
+        word = op("Or", Lowering(builder, part.program.dtype, shape).blind_zero(False), word)
+        return values | {
+            node: Lowered(op("Ne", op("And", word, bit), zero), shape)
+            for node, bit in zip(conditions, bits, strict=True)
+        }
 
     def _on_its_own(
         self, part: Part, places: range, coefficients: Values
@@ -336,8 +415,15 @@ class _Assembly:
         for index, row in refs:
             op = self._inputs[index] if row is None else self._slice(self._inputs[index], row, 1)
             op = self._builder.convert(op, dtype) if is_mixed and dtype else op
-            rows.append(self._op("Reshape", op, sizes=[1] * stacked + list(shape)))
-        return self._op("ConcatInDim", *rows, dimension=0) if stacked else rows[0]
+            rows.append(op)
+        return self._stack(rows, shape) if stacked else self._op("Reshape", rows[0], sizes=shape)
+
+    def _stack(self, rows: list[XlaOp], shape: tuple[int, ...]) -> XlaOp:
+        sizes = [math.prod(shape)] if self._blueprint.tuning.joins_flat else [1, *shape]
+        joined = self._op(
+            "ConcatInDim", *(self._op("Reshape", x, sizes=sizes) for x in rows), dimension=0
+        )
+        return self._op("Reshape", joined, sizes=[len(rows), *shape])
 
     def _write(self, refs: tuple[Ref, ...], new: XlaOp, stacked: bool) -> None:
         if stacked and self._is_whole_pack(refs):

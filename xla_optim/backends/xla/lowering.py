@@ -1,5 +1,6 @@
 """Turns graph nodes into XLA ops."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from xla_optim.compat.xla_builder import Builder, XlaOp
 from xla_optim.ir.graph import Kind, Node
-from xla_optim.ir.interpreter import FLOAT32_EXPONENT_MASK, torch_dtype
+from xla_optim.ir.interpreter import SEED_STRIDE, SEEDS, torch_dtype
 from xla_optim.ir.primitives import COMPARISONS, LOGICAL, Combine, Op
 
 _DIRECT = {
@@ -17,7 +18,7 @@ _DIRECT = {
         *(Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.POW, Op.NEG, Op.ABS, Op.XOR, *COMPARISONS, *LOGICAL),
         *(Op.SQRT, Op.EXP, Op.EXPM1, Op.LOG, Op.FLOOR),
     )
-} | {Op.IMUL: "Mul"}
+} | {Op.IMUL: "Mul", Op.IADD: "Add", Op.IAND: "And"}
 
 
 class Lowered(NamedTuple):
@@ -43,6 +44,7 @@ class Lowering:
     ) -> None:
         self._builder, self._op = builder, builder.op
         self._dtype, self._shape, self._rows, self._counter = dtype, shape, rows, counter
+        self._rounded: dict[XlaOp, torch.dtype] = {}
 
     def run(self, nodes: Iterable[Node], values: dict[Node, Lowered]) -> None:
         for node in nodes:
@@ -64,17 +66,39 @@ class Lowering:
     def dtype_of(self, kind: Kind) -> torch.dtype:
         return self._counter if kind is Kind.INT else torch_dtype(kind, self._dtype)
 
+    def blind_zero(self, stacked: bool) -> XlaOp:
+        """Zeros that XLA cannot see through. What is computed from them stays inside the kernel,
+        where XLA would otherwise compute scalars and vectors apart and pass them as operands.
+        """
+        sizes = self._sizes(self._shape, stacked)
+        iotas = [self._builder.iota(sizes, dim) for dim in range(len(sizes))]
+        joined = functools.reduce(functools.partial(self._op, "Or"), iotas, self._integer(0))
+        return self._builder.shift_right(joined, self._integer(31))
+
     def element_index(self, first: list[int], stacked: bool) -> Lowered:
         """One iota for each axis, because a reshaped iota would not shard."""
         starts = self._builder.constant(first if stacked else first[0], torch.int32)
         index = self.expand(Lowered(starts, (), stacked), self._shape, stacked)
+        blind = self.blind_zero(stacked)
         for dim in range(len(self._shape)):
             iota = self._builder.iota(self._sizes(self._shape, stacked), dim + stacked)
+            iota = self._op("Or", iota, blind)
             stride = self._integer(math.prod(self._shape[dim + 1 :]) % 2**31)
             index = self._op("Add", index, self._op("Mul", iota, stride))
         return Lowered(index, self._shape, stacked)
 
-    def total(self, combine: Combine, terms: Sequence[Lowered]) -> XlaOp:
+    def stack(self, rows: Sequence[Lowered], dtype: torch.dtype | None) -> Lowered:
+        """`dtype` is one that they have been rounded to, and so are copied in."""
+        shape = rows[0].shape
+        parts = [self._op("Reshape", x.op, sizes=[1, *shape]) for x in rows]
+        parts = [self._builder.convert(x, dtype) for x in parts] if dtype else parts
+        result = self._op("ConcatInDim", *parts, dimension=0)
+        if dtype:
+            result = self._builder.convert(result, self._dtype)
+            self._rounded[result] = dtype
+        return Lowered(result, shape, True)
+
+    def total(self, combine: Combine, terms: Sequence[Lowered], *, wide: bool = False) -> XlaOp:
         """Joins all elements of all the terms."""
         op, builder, dtype = self._op, self._builder, self._dtype
 
@@ -87,9 +111,14 @@ class Lowering:
 
         if combine is Combine.SUM:
             return join(lambda x: x)
+        if combine is Combine.LARGEST and dtype is torch.float64:  # A TPU cannot take its bits.
+            has_nan = join(lambda x: op("Ne", x, x), "Or", torch.bool)
+            return op(
+                "Select", has_nan, self._number(math.nan), join(lambda x: op("Abs", x), "Max")
+            )
         if combine is Combine.LARGEST:
             # XLA's Max may drop a NaN. As integers, sizes keep their order and NaN is the largest.
-            bits = torch.int64 if dtype is torch.float64 else torch.int32
+            bits = torch.int32
             return builder.bitcast(
                 join(lambda x: builder.bitcast(op("Abs", x), bits), "Max", bits), dtype
             )
@@ -97,6 +126,16 @@ class Lowering:
         down, up, largest, inf = map(
             self._number, (2.0**-80, 2.0**80, torch.finfo(dtype).max, math.inf)
         )
+        if wide and dtype is torch.float32:
+            double = torch.float64
+            norm = op(
+                "Sqrt", join(lambda x: op("Square", builder.convert(x, double)), "Add", double)
+            )
+            finite, narrow = (
+                op("Lt", norm, builder.convert(inf, double)),
+                builder.convert(norm, dtype),
+            )
+            return op("Select", finite, op("Min", narrow, largest), narrow)
         plain = op("Sqrt", join(lambda x: op("Square", x)))
         scaled = op("Sqrt", join(lambda x: op("Square", op("Mul", x, down))))
         large = op(
@@ -124,28 +163,29 @@ class Lowering:
     def _cast(self, node: Node, x: XlaOp) -> XlaOp:
         return self.cast(x, node.kind)
 
-    def _mask(self, node: Node, x: XlaOp) -> XlaOp:
-        return self.cast(
-            self._op("And", x, self._builder.constant(node.attr, self._counter)), node.kind
+    def _seed(self, node: Node, x: XlaOp) -> XlaOp:
+        op, (seeds, stride) = (
+            self._op,
+            (self._builder.constant(n, self._counter) for n in (SEEDS, SEED_STRIDE)),
         )
+        folded = op("Add", x, op("Mul", op("Div", x, seeds), stride))
+        return op("And", self.cast(folded, node.kind), self._integer(SEEDS - 1))
 
     def _shift(self, node: Node, x: XlaOp) -> XlaOp:
-        shifted = self._builder.shift_right(x, self._integer(node.attr))
-        return self._op("And", shifted, self._integer((1 << (32 - node.attr)) - 1))
-
-    def _binade(self, node: Node, x: XlaOp) -> XlaOp:
-        bits = self._builder.bitcast(x, torch.int32)
-        bits = self._op("And", bits, self._integer(FLOAT32_EXPONENT_MASK))
-        return self._builder.bitcast(bits, torch.float32)
+        builder = self._builder
+        unsigned, bits = (builder.bitcast(y, torch.uint32) for y in (x, self._integer(node.attr)))
+        return builder.bitcast(builder.shift_right(unsigned, bits), torch.int32)
 
     def _iota(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         return Lowering(self._builder, self._dtype, shape).element_index([0], False).op
 
     def _permute(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         lead = args[0].stacked
-        return self._op(
-            "Transpose", args[0].op, permutation=[0] * lead + [d + lead for d in node.attr]
-        )
+        order = [0] * lead + [dim + lead for dim in node.attr]
+        result = self._op("Transpose", args[0].op, permutation=order)
+        if args[0].op in self._rounded:
+            self._rounded[result] = self._rounded[args[0].op]
+        return result
 
     def _reduce(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         (x,) = args
@@ -156,42 +196,35 @@ class Lowering:
         return total if node.op is Op.SUM else self._op("Sqrt", total)
 
     def _product(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
-        op, narrow = self._op, node.attr
-        a, b = (self._round(x.op, narrow) for x in (args if node.op is Op.MATMUL else args[1:3]))
-        # At default precision accelerators multiply in bfloat16 and accumulate in float32.
-        precision = "default" if narrow is torch.bfloat16 else "highest"
-        result = op("Dot", a, b, precision_config=precision)
+        op, builder, narrow = self._op, self._builder, node.attr
+        stacked = any(arg.stacked for arg in args)
+        # Products of 16-bit numbers are exact in float32, where they are summed.
+        operand_dtype = narrow if narrow in (torch.bfloat16, torch.float16) else self._dtype
+        operands = []
+        for x in args if node.op is Op.MATMUL else args[1:3]:
+            own = (*shape[:-2], *x.shape[-2:])
+            exact = self._round(self.expand(x, own, stacked), narrow)
+            operands.append(builder.convert(exact, operand_dtype))
+        result = builder.matmul(operands[0], operands[1], self._dtype)
         if node.op is Op.ADDMM:
-            x = self._round(self.expand(args[0], shape, False), narrow)
-            result = op("Add", op("Mul", args[3].op, x), op("Mul", args[4].op, result))
+            x, beta, alpha = (self.expand(args[i], shape, stacked) for i in (0, 3, 4))
+            result = op("Add", op("Mul", beta, self._round(x, narrow)), op("Mul", alpha, result))
         return self._round(result, narrow)
 
     def _round(self, x: XlaOp, dtype: torch.dtype | None) -> XlaOp:
-        op, builder = self._op, self._builder
-        if dtype not in (torch.bfloat16, torch.float16):
-            return builder.convert(builder.convert(x, dtype or self._dtype), self._dtype)
-        # On the bits, because XLA deletes a conversion to 16 bits and back.
-        info, narrow = torch.finfo(dtype), builder.convert(x, torch.float32)
-        dropped = 23 + round(math.log2(info.eps))
-        bits = builder.bitcast(narrow, torch.int32)
-        odd = op("And", builder.shift_right(bits, self._integer(dropped)), self._integer(1))
-        bits = op("Add", op("Add", bits, self._integer(2 ** (dropped - 1) - 1)), odd)
-        bits = op("And", bits, self._integer(-(2**dropped)))
-        rounded = builder.convert(builder.bitcast(bits, torch.float32), self._dtype)
-        if dtype is torch.float16:  # It has a narrower range too.
-            spacing = info.tiny * info.eps
-            units = op("Abs", op("Mul", x, self._number(1 / spacing)))
-            below = op("Floor", units)
-            rest, is_odd = op("Sub", units, below), op("Rem", below, self._number(2))
-            up = op(
-                "Gt", op("Add", rest, op("Mul", is_odd, self._number(2**-24))), self._number(0.5)
-            )
-            tiny = op("Mul", op("Add", below, self.cast(up, Kind.FLOAT)), self._number(spacing))
-            tiny = op("Select", op("Lt", x, self._number(0)), op("Neg", tiny), tiny)
-            rounded = op("Select", op("Lt", op("Abs", x), self._number(info.tiny)), tiny, rounded)
-            overflows = op("Gt", op("Abs", rounded), self._number(info.max))
-            rounded = op("Select", overflows, op("Mul", x, self._number(math.inf)), rounded)
-        return op("Select", op("Eq", x, x), rounded, x)
+        builder = self._builder
+        if dtype is None or self._rounded.get(x) is dtype:
+            return x
+        # XLA deletes a conversion to 16 bits and back, but not a reduction of precision.
+        exact = builder.reduce_precision(x, dtype) if dtype.itemsize == 2 else x
+        if dtype is torch.float16:  # Which flushes its subnormals, so they are rounded apart.
+            tiny = self._op("Lt", self._op("Abs", x), self._number(torch.finfo(dtype).tiny))
+            shift = self._number(0.75)  # Floats from 0.5 to 1 are spaced as those are.
+            shifted = builder.reduce_precision(self._op("Add", x, shift), torch.float32)
+            exact = self._op("Select", tiny, self._op("Sub", shifted, shift), exact)
+        result = builder.convert(builder.convert(exact, dtype), self._dtype)
+        self._rounded[result] = dtype
+        return result
 
     def _sizes(self, shape: tuple[int, ...], stacked: bool) -> list[int]:
         return [self._rows] * stacked + list(shape)
@@ -210,9 +243,11 @@ _ELEMENTWISE: dict[Op, Any] = {
     Op.ROUND_TO: lambda self, node, x: self._round(x, node.attr),
     Op.TO_FLOAT: Lowering._cast,
     Op.TO_INT: Lowering._cast,
-    Op.MASK: Lowering._mask,
+    Op.SEED: Lowering._seed,
     Op.SHR: Lowering._shift,
-    Op.BINADE: Lowering._binade,
+    Op.SIGN_MASK: lambda self, node, x: self._builder.shift_right(x, self._integer(31)),
+    Op.AS_BITS: lambda self, node, x: self._builder.bitcast(x, torch.int32),
+    Op.FROM_BITS: lambda self, node, x: self._builder.bitcast(x, torch.float32),
 }
 _SHAPED: dict[Op, Callable[..., XlaOp]] = {
     Op.IOTA: Lowering._iota,

@@ -3,7 +3,6 @@ fewer. `optimizer.state` holds lasting views of the rows, and only they keep a p
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,20 +12,7 @@ from torch import Tensor
 from xla_optim.compat import xla_runtime, xla_writes
 from xla_optim.compat.tensors import is_xla, storage_id
 
-# Packing trades a device copy for host time, which only pays for small tensors.
-PACKED_ELEMENTS = 2**14
-# Up to here, as for biases and norms, the copy costs next to nothing.
-SHORT_ROW_ELEMENTS = 2**10
-
 _RECORD = "_xla_optim_pack"
-
-
-def rows_per_pack(shape: Sequence[int]) -> int:
-    """XLA compiles equal kernels once, so several short packs compile faster than one long one."""
-    elements = math.prod(shape)
-    if not 0 < elements <= PACKED_ELEMENTS:
-        return 1
-    return 32 if elements <= SHORT_ROW_ELEMENTS else 8
 
 
 @dataclass(eq=False)

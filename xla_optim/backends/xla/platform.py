@@ -93,25 +93,39 @@ class XlaPlatform(Platform):
         return [tensor.detach() for tensor in xla_runtime.download(tensors)]
 
     def copy_for_loading(self, tensors: list[Tensor], params: list[Tensor]) -> list[Tensor]:
-        return self.fetch(tensors)
+        if not spmd.is_on():
+            return self.fetch(tensors)
+        # Fetching a sharded tensor is a collective. A copy on the device keeps its sharding.
+        self.settle(tensors)
+        copies = [
+            self.duplicate(tensor)
+            if is_xla(param) and spmd.is_sharded(tensor)
+            else spmd.to_cpu(tensor)
+            for tensor, param in zip(tensors, params, strict=True)
+        ]
+        self.settle(copies)
+        return copies
 
     @torch.inference_mode(False)
     def make_readable(self, tensors: list[Tensor]) -> None:
         packs.compute_rows([tensor for tensor in tensors if type(tensor) is Tensor])
 
     def for_saving(self, state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
-        """Puts sharded state that is smaller than its parameter on the CPU.
+        """Puts state that is partly replicated, unlike its parameter, on the CPU.
 
-        It is replicated along the axes that it lacks, and torch_xla's SPMD planner silently
-        leaves partly replicated tensors out of a checkpoint.
+        torch_xla's SPMD planner silently leaves such tensors out of a checkpoint.
         """
-        factored = {
-            key: x
-            for key, x in (state.items() if spmd.is_on() else ())
-            if isinstance(x, Tensor) and is_xla(x) and x.ndim and x.shape != param.shape
+        if not spmd.is_on():
+            return state
+        tensors = {key: x for key, x in state.items() if isinstance(x, Tensor) and is_xla(x)}
+        self.settle(list(tensors.values()))
+        copies = {
+            key: spmd.to_cpu(x)
+            for key, x in tensors.items()
+            if spmd.is_partly_replicated(x)
+            and (x.shape != param.shape or not spmd.is_partly_replicated(param))
         }
-        self.settle(list(factored.values()))
-        return state | {key: x.cpu() for key, x in factored.items()} if factored else state
+        return state | copies if copies else state
 
     def settle(self, tensors: list[Tensor]) -> None:
         xla_runtime.launch_if_pending(tensors)

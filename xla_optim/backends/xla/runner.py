@@ -13,7 +13,7 @@ from torch import Tensor
 from xla_optim.backends.batch import Batch, Member, Step
 from xla_optim.backends.protocol import Backend, Partials, Runner
 from xla_optim.backends.scalars import HostStage, Values
-from xla_optim.backends.xla import computation, lowering, packs, state
+from xla_optim.backends.xla import computation, lowering, packs, state, tuning
 from xla_optim.backends.xla.computation import Blueprint, MemberRefs, Part, Ref, scalar_nodes
 from xla_optim.compat import xla_runtime, xla_writes
 from xla_optim.compat.xla_builder import Computation
@@ -202,7 +202,9 @@ class XlaRunner(Runner):
             program = share.batch.program.expanded
             parts.append(Part(program, share.phase, share.members, live, tuple(sets), agree))
         written = len(tensors) if self._writes_grads else self._first_grad
-        return Blueprint(tuple(types), used, written if call.writes else 0, tuple(parts))
+        return Blueprint(
+            tuple(types), used, written if call.writes else 0, tuple(parts), tuning.current()
+        )
 
     def _entries(self, step: Step) -> list[Tensor]:
         return list(itertools.chain.from_iterable(itertools.starmap(step.entries, self._columns)))

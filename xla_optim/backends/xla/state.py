@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Member
-from xla_optim.backends.xla import packs
+from xla_optim.backends.xla import packs, tuning
 from xla_optim.backends.xla.computation import Ref
 from xla_optim.compat import spmd, xla_runtime
 from xla_optim.compat.tensors import is_xla, storage_id
@@ -28,7 +28,7 @@ def pack_new_state(batch: Batch, members: Sequence[Member]) -> None:
         if may_pack and all_on_host:
             small[tuple(member.param.shape)].append(member)
     for shape, alike in small.items():
-        rows = packs.rows_per_pack(shape)
+        rows = tuning.rows_per_pack(shape)
         for start, key in itertools.product(range(0, len(alike), rows), keys):
             drafts = [member.draft for member in alike[start : start + rows]]
             if len(drafts) > 1:

@@ -1,0 +1,48 @@
+"""What each kind of device pays for. `profiling/compilers` shows the figures behind it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xla_optim.compat import spmd, xla_runtime
+
+# Packing trades a device copy for host time, which only pays for small tensors.
+PACKED_ELEMENTS = 2**14
+# Up to here, as for biases and norms, the copy costs next to nothing.
+SHORT_ROW_ELEMENTS = 2**10
+
+
+def rows_per_pack(shape: Sequence[int]) -> int:
+    """XLA compiles equal kernels once, so several short packs compile faster than one long one."""
+    elements = math.prod(shape)
+    if not 0 < elements <= PACKED_ELEMENTS:
+        return 1
+    return 32 if elements <= SHORT_ROW_ELEMENTS else 8
+
+
+class Tuning(NamedTuple):
+    # A packed parameter above this size is updated where it lies, by a kernel of its own.
+    in_place_above: float = SHORT_ROW_ELEMENTS
+    joins_flat: bool = False
+    # Whether a norm is summed in float64, where that is cheaper than a second, scaled sum.
+    sums_wide: bool = False
+    # With more operands than this, a kernel takes its conditions as the bits of one.
+    most_operands: float = math.inf
+    # Equal matrices are multiplied together, up to so many elements.
+    batched_elements: int = 2**25
+
+
+_BY_HARDWARE = {
+    # From 13 operands on, the compiler streams through a window a tenth the size.
+    "TPU": Tuning(most_operands=12),
+    # It merges such kernels into one launch, but not the slices of a stack.
+    "CUDA": Tuning(in_place_above=0),
+    # LLVM unrolls a concatenation of matrices with short rows, and takes seconds for each.
+    "CPU": Tuning(joins_flat=True, sums_wide=True),
+}
+
+
+def current() -> Tuning:
+    tuning = _BY_HARDWARE.get(xla_runtime.hardware(), Tuning())
+    # Matrices that are sharded differently would have to be moved together.
+    return tuning._replace(batched_elements=0) if spmd.is_on() else tuning

@@ -24,6 +24,7 @@ SETS = {
     "large": BLOCK * 4,
     "small": [tuple(param.shape) for param in models.reference_model().parameters()],
 }
+WITH_REDUCTIONS = ("Adafactor", "TransformersAdafactor", "Muon", "LAMB")
 OPTIONS = {"SGD": {"momentum": 0.9}}
 
 # Reads a gradient, and reads and writes the other arrays, with next to no arithmetic.
@@ -65,11 +66,13 @@ def contenders(name, shapes, device):
         params = [torch.randn(shape, device=device, requires_grad=True) for shape in chosen]
         for param in params:
             param.grad = torch.randn_like(param)
-        return kind(params, **OPTIONS.get(name, {}), **flags)
+        optimizer = kind(params, **OPTIONS.get(name, {}), **flags)
+        getattr(optimizer, "train", lambda: None)()
+        return optimizer
 
     ours = getattr(xla_optim, name)
     found = {"ours": build(ours), "ours foreach": build(ours, foreach=True)}
-    if device == "cuda" and name not in ("Adafactor", "Muon", "LAMB"):
+    if device == "cuda" and name not in WITH_REDUCTIONS:
         found["ours fused"] = build(ours, fused=True)
     if theirs := getattr(torch.optim, name, None):
         defaults = build(theirs).defaults
@@ -114,7 +117,7 @@ def report(name, shapes, device, rounds):
     found = contenders(name, shapes, device)
     ours, steps = found["ours"], {key: optimizer.step for key, optimizer in found.items()}
     ours.step()
-    if name not in ("Adafactor", "Muon", "LAMB"):
+    if name not in WITH_REDUCTIONS:
         params = ours.param_groups[0]["params"]
         arrays = 1 + sum(value.ndim > 0 for value in ours.state[params[0]].values())
         steps["limit"] = streaming_step(sum(map(torch.numel, params)), arrays, device)

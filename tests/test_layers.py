@@ -23,7 +23,7 @@ LAYERS = [
     "engine",
     "optimizer",
     "optimizers",
-    "conversion",
+    "conversion combination",
     "__init__",
     "profiler bench",
     "cli __main__",

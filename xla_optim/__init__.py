@@ -5,8 +5,10 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from xla_optim import config, ops, shim
+from xla_optim.combination import combine
 from xla_optim.compat import xla_runtime
 from xla_optim.conversion import convert
+from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer
 from xla_optim.optimizers.adadelta import Adadelta
 from xla_optim.optimizers.adafactor import Adafactor
@@ -21,8 +23,10 @@ from xla_optim.optimizers.nadam import NAdam
 from xla_optim.optimizers.radam import RAdam
 from xla_optim.optimizers.rmsprop import RMSprop
 from xla_optim.optimizers.rprop import Rprop
+from xla_optim.optimizers.schedule_free import AdamWScheduleFree
 from xla_optim.optimizers.sgd import SGD
-from xla_optim.rule import Rule
+from xla_optim.optimizers.transformers_adafactor import TransformersAdafactor
+from xla_optim.rule import Hyper, NewState, Rule, State
 from xla_optim.shim import skip_meta_reference
 
 if TYPE_CHECKING:
@@ -37,15 +41,22 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
+    "Hyper",
     "Lion",
     "Muon",
     "NAdam",
+    "NewState",
     "Optimizer",
     "RAdam",
     "RMSprop",
     "Rprop",
     "Rule",
+    "State",
+    "TransformersAdafactor",
+    "Value",
+    "combine",
     "convert",
     "ops",
     "profile",

@@ -1,6 +1,7 @@
 """Turns a torch.optim instance into ours."""
 
 import inspect
+from collections.abc import Callable
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -9,10 +10,23 @@ from xla_optim import optimizers
 from xla_optim.compat.tensors import is_xla
 from xla_optim.optimizer import Optimizer
 
+_OTHER_LIBRARIES = {
+    "transformers.optimization.Adafactor": "TransformersAdafactor",
+    "schedulefree.adamw_schedulefree.AdamWScheduleFree": "AdamWScheduleFree",
+}
 _NOT_OFFERED = {
     "LBFGS": "its line search and stopping tests read values back and loop on them",
     "SparseAdam": "it needs sparse gradients, which XLA does not have",
 }
+
+
+def equivalent(kind: type) -> Callable[..., Optimizer] | None:
+    """Our class that computes the same as this very class. A name alone proves nothing."""
+    if getattr(torch.optim, kind.__name__, None) is kind:
+        return optimizers.BY_NAME.get(kind.__name__)
+    return optimizers.BY_NAME.get(
+        _OTHER_LIBRARIES.get(f"{kind.__module__}.{kind.__qualname__}", "")
+    )
 
 
 def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
@@ -23,16 +37,16 @@ def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
     if isinstance(optimizer, Optimizer):
         return optimizer
     kind = type(optimizer)
-    name = kind.__name__
-    if getattr(torch.optim, name, None) is not kind:
+    ours = equivalent(kind)
+    if ours is None and getattr(torch.optim, kind.__name__, None) is kind:
+        reason = _NOT_OFFERED.get(kind.__name__, "xla_optim has no equivalent")
+        raise TypeError(f"Cannot convert {kind.__name__}: {reason}")
+    if ours is None:
         raise TypeError(
-            f"Cannot convert {kind.__module__}.{kind.__qualname__}: only torch.optim's own classes "
-            "are known. A subclass or another optimizer may compute something else."
+            f"Cannot convert {kind.__module__}.{kind.__qualname__}: only torch.optim's own "
+            "classes, transformers' Adafactor and schedulefree's AdamWScheduleFree are known. "
+            "A subclass or another optimizer may compute something else."
         )
-    if name not in optimizers.BY_NAME:
-        reason = _NOT_OFFERED.get(name, "xla_optim has no equivalent")
-        raise TypeError(f"Cannot convert {name}: {reason}")
-    ours = optimizers.BY_NAME[name]
     accepted = inspect.signature(ours).parameters
     defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
     converted: Optimizer = ours([dict(group) for group in optimizer.param_groups], **defaults)

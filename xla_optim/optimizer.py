@@ -17,7 +17,7 @@ from torch._compile import _disable_dynamo
 
 from xla_optim import config, options
 from xla_optim.backends.eager import compiled
-from xla_optim.backends.platforms import platform_of
+from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.compat import step_hooks
 from xla_optim.engine import loading
 from xla_optim.engine.groups import Recipe, entries
@@ -70,10 +70,11 @@ class Optimizer(torch.optim.Optimizer):
     _xla_optim_stepper: Stepper
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
-        merged = options.merge(type(self).__name__, defaults, keywords)
+        rule = _rule_of(self)
+        merged = options.merge(type(self).__name__, defaults, keywords, rule.extra_options)
         asked = frozenset(name for name in options.OPT_IN if options.is_set(keywords, name))
-        recipe = Recipe(type(self).__name__, _rule_of(self), merged, asked)
-        recipe.rule._check_options(merged)
+        recipe = Recipe(type(self).__name__, rule, merged, asked)
+        recipe.rule.check_options(merged)
         self._xla_optim_stepper = Stepper(recipe)
         _past_torchs_class(self).__init__(params, merged)
         self._xla_optim_stepper.shared.note_counts(self.param_groups)
@@ -95,6 +96,14 @@ class Optimizer(torch.optim.Optimizer):
     def init_state(self) -> None:
         """Make the state of every parameter that requires a gradient, without taking a step."""
         init_state(self, lambda param: param.requires_grad)
+
+    def shard_state(self, mesh: Any, axis: str | int | tuple[str | int, ...]) -> None:
+        """Under SPMD, shards the state of replicated parameters over an axis of the mesh."""
+        stepper = _stepper(self)
+        device = lead_device(entry.param.device for entry in entries(self.param_groups))
+        stepper.state_sharding = platform_of(device).sharding_over(mesh, axis)
+        stepper.restart(stepper.shared)
+        init_state(self, lambda param: bool(self.state.get(param)))
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -136,6 +145,8 @@ class Optimizer(torch.optim.Optimizer):
         return [choice._replace(params=found[choice]) for choice in by_group]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if closed := self._xla_optim_stepper.closed:
+            raise RuntimeError(closed)
         names = _split_off_names(param_group, self.param_groups)
         if self.param_groups and isinstance(param_group, dict):
             options.inherit_whole_optimizer(self.param_groups[0], param_group)

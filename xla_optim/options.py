@@ -24,11 +24,14 @@ WHOLE_OPTIMIZER = tuple(
 )
 
 
-def merge(owner: str, defaults: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+def merge(
+    owner: str, defaults: Mapping[str, Any], extra: Mapping[str, Any], of_rule: Mapping[str, Any]
+) -> dict[str, Any]:
+    known = {**DEFAULTS, **of_rule}
     for name in extra:
-        if name not in DEFAULTS:
+        if name not in known:
             raise TypeError(f"{owner}.__init__() got an unexpected keyword argument {name!r}")
-    return {**defaults, **{name: x for name, x in extra.items() if is_set(extra, name)}}
+    return {**defaults, **{name: x for name, x in extra.items() if not same(x, known[name])}}
 
 
 def same(a: Any, b: Any) -> bool:

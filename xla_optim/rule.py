@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
+import torch
+
 from xla_optim.ir.graph import Operand, Value
 from xla_optim.ir.settings import Marker
 
@@ -17,14 +19,23 @@ class Hyper:
     are plain Python objects.
     """
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    training_dtype: torch.dtype
+    """The dtype whose training this follows: the parameter's, or float32 with a remedy for it."""
+
+    def __init__(self, options: Mapping[str, Any], training_dtype: torch.dtype) -> None:
+        self.training_dtype = training_dtype
         self._untraceable = [key for key, x in options.items() if x is Marker.UNTRACEABLE]
         self.__dict__.update({key: x for key, x in options.items() if key not in self._untraceable})
+
+    def has_used(self, switch: str) -> bool:
+        """Whether one of the rule's `switches` is, or has ever been, non-zero."""
+        return bool(getattr(self, f"_uses_{switch}"))
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_untraceable", ()):
             raise TypeError(f"Option {name!r} must be a number, a flag or a tuple of those")
-        known = ", ".join(sorted(key for key in self.__dict__ if not key.startswith("_")))
+        hidden = ("_", "training_dtype")
+        known = ", ".join(sorted(key for key in self.__dict__ if not key.startswith(hidden)))
         raise AttributeError(f"The optimizer has no option {name!r}. It has: {known}")
 
 
@@ -34,14 +45,20 @@ class Rule:
     static: ClassVar[tuple[str, ...]] = ()
     """Numeric options that shape the computation, such as a loop count. A change recompiles."""
 
-    # Numeric options that bring state with them. `hyper._uses_<name>` is true once the option has
-    # been non-zero, and stays true, so a schedule that passes through zero does not recompile.
-    _switches: ClassVar[tuple[str, ...]] = ()
+    switches: ClassVar[tuple[str, ...]] = ()
+    """Numeric options that bring state with them. See `Hyper.has_used`."""
 
-    # Other libraries' options that would change the maths, each with what to use instead.
-    _foreign_options: ClassVar[Mapping[str, str]] = {}
-    # Whether state that underflows to zero gives a huge step, as a second moment does.
-    _divides_by_state: ClassVar[bool] = True
+    extra_options: ClassVar[Mapping[str, Any]] = {}
+    """Keyword options, with their defaults, that a group holds only when they are set."""
+
+    foreign_options: ClassVar[Mapping[str, str]] = {}
+    """Other libraries' options that would change the maths, each with what to use instead."""
+
+    wide_state: ClassVar[tuple[str, ...]] = ()
+    """Tensors to keep in float32 for 16-bit parameters, and numbers to keep in float64."""
+
+    divides_by_state: ClassVar[bool] = True
+    """Whether state that underflows to zero gives a huge step, so that float16 needs a warning."""
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         """A parameter's state before its first step: tensors, floats and integer counters."""
@@ -53,15 +70,18 @@ class Rule:
         """The parameter and its state after one step."""
         raise NotImplementedError(f"{type(self).__name__} must define update()")
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         """Raise for a value out of range, in the constructor or in a checkpoint."""
 
-    def _check_group(self, group: Mapping[str, Any]) -> None:
+    def check_group(self, group: Mapping[str, Any]) -> None:
         """Raise if `update` cannot take this group, with its parameters."""
 
-    def _sparse_update(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
+    def check_step(self, group: Mapping[str, Any]) -> None:
+        """Raise if no step may be taken while the group's flags are like this."""
+
+    def sparse_update(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
         """How a sparse gradient is applied: to its own rows, as a dense one, or not at all."""
         return None
 
-    def _repair(self, state: dict[str, Any], expected: Mapping[str, object]) -> None:
+    def repair(self, state: dict[str, Any], expected: Mapping[str, object]) -> None:
         """Add or remove entries of a state that is valid for torch but not for `update`."""

@@ -21,6 +21,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
             {"CPU_NUM_DEVICES": "4"},
             marks=pytest.mark.xla,
         ),
+        pytest.param("muon_gpt.py --steps 25 --layers 1", {}, marks=pytest.mark.xla),
         pytest.param("finetune_trainer.py --tiny --steps 15", {}, marks=pytest.mark.xla),
     ],
     ids=lambda value: value.split(".")[0] if isinstance(value, str) else "",

@@ -1,15 +1,17 @@
 """A user's own rule gets every back end, and a clear error when it breaks the interface."""
 
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import xla_optim
-from xla_optim import ops
+from xla_optim import ops, optimizers
 
 from support import cases
-from support.rules import elementwise_mix, optimizer_for, shaped_mix
+from support.rules import batched_mix, elementwise_mix, optimizer_for, shaped_mix
 from support.training import backends_of, give_grads, make_params, snapshot, train
 
 BACKENDS = [
@@ -26,12 +28,12 @@ def on(backend, monkeypatch, shapes):
     return make_params(shapes, "xla" if backend == "xla" else "cpu")
 
 
-@pytest.mark.parametrize("mix", [elementwise_mix, shaped_mix])
+@pytest.mark.parametrize("mix", [elementwise_mix, shaped_mix, batched_mix])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_primitives_match_torchs(backend, mix, monkeypatch):
     params = on(backend, monkeypatch, cases.MATRICES)
     optimizer = optimizer_for(lambda p, g, state, hyper: (mix(ops, p, g, hyper.lr), {}))(params)
-    if backend == "kernel" and mix is shaped_mix:
+    if backend == "kernel" and mix is not elementwise_mix:
         with pytest.raises(RuntimeError, match="not element-wise"):
             train(optimizer, 1)
         return
@@ -40,6 +42,30 @@ def test_primitives_match_torchs(backend, mix, monkeypatch):
     actual = snapshot(train(optimizer, 1))["params"]
     torch.testing.assert_close(actual, [mix(torch, p, p.grad, 0.5) for p in expected])
     assert backends_of(optimizer) == {backend}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sums_over_all_parameters_may_build_on_each_other(backend, monkeypatch):
+    def update(param, grad, state, hyper):
+        mean = ops.sum_all(grad, "sum") / ops.sum_all(ops.full_like(grad, 1), "elements")
+        spread = ops.sqrt(ops.sum_all((hyper.lr * (grad - mean)) ** 2, "squares"))
+        return param - (grad - mean) / spread * ops.sum_all(1, "tensors"), {}
+
+    params, expected = on(backend, monkeypatch, cases.SHAPES), make_params(cases.SHAPES)
+    optimizer = optimizer_for(update)([{"params": params[:2]}, {"params": params[2:]}])
+    give_grads(expected, 0)
+    grads = torch.cat([param.grad.flatten() for param in expected])
+    spread = (0.5 * (grads - grads.mean())).norm()
+    torch.testing.assert_close(
+        snapshot(train(optimizer, 1))["params"],
+        [param - (param.grad - grads.mean()) / spread * 5 for param in expected],
+    )
+
+
+def test_built_in_rules_use_no_private_hook():
+    source = "".join(map(Path.read_text, Path(optimizers.__file__).parent.glob("*.py")))
+    assert not re.findall(r"hyper\._|import .*\b(?:apply|tensor_op|Op)\b", source)
+    assert not [name for name in vars(xla_optim.Rule) if re.match("_[a-z]", name)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -92,6 +118,20 @@ def test_a_quotient_may_replace_another_entry_than_its_divisor(backend, monkeypa
         (lambda p, g, s, h: (p, {**s, "n": s["n"] * 0.5}), TypeError, "integer counter"),
         (lambda p, g, s, h: (p, {**s, "x": ops.norm(g)}), TypeError, "began as a number"),
         (lambda p, g, s, h: (ops.matmul(p, g), s), ValueError, "Cannot multiply"),
+        (lambda p, g, s, h: (p @ g, s), ValueError, "in @"),
+        (lambda p, g, s, h: (ops.sqrt("4"), s), TypeError, r"ops\.sqrt: .* not '4'"),
+        (lambda p, g, s, h: (ops.sum(p, (0, 2)), s), IndexError, r"ops\.sum: .* dim=2"),
+        (lambda p, g, s, h: (ops.mean(p, (0, -2)), s), ValueError, r"ops\.mean: .* different"),
+        (lambda p, g, s, h: (ops.max(h.lr), s), TypeError, r"ops\.max: expected a tensor"),
+        (lambda p, g, s, h: (ops.round_to(p, torch.int8), s), TypeError, r"ops\.round_to: "),
+        (lambda p, g, s, h: (ops.zeros_like(None), s), TypeError, r"ops\.zeros_like: "),
+        (lambda p, g, s, h: (p.reshape(4, -1), s), ValueError, "reshape cannot"),
+        (lambda p, g, s, h: (p.transpose(0, 2), s), IndexError, "transpose got dim=2"),
+        (
+            lambda p, g, s, h: (p * ops.sum_all(g, "a") * ops.sum_all(p, "a"), s),
+            ValueError,
+            "named",
+        ),
         (lambda p, g, s, h: (p + ops.zeros((4, 2, 3)), s), ValueError, "new value has"),
     ],
 )

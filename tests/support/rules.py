@@ -1,5 +1,7 @@
 """Optimizers made from a function, and rules that use every primitive."""
 
+import torch
+
 import xla_optim
 from xla_optim import ops
 
@@ -31,3 +33,18 @@ def shaped_mix(m, p, g, lr):
     gram = m.matmul(p, g.T)
     totals = keep("sum", g, 0) + keep("mean", p, -1) + keep("norm", g, 1) + m.sum(g) / m.norm(p)
     return m.addmm(p, gram, g, beta=2, alpha=0.5) * m.mean(p) + lr * totals
+
+
+def batched_mix(m, p, g, lr):
+    def over(name, x, dims):
+        if m is ops:
+            return getattr(ops, name)(x, dims)
+        return getattr(torch, {"max": "amax"}.get(name, name))(x, dims, keepdim=True)
+
+    def rounded(x, dtype):
+        return ops.round_to(x, dtype) if m is ops else x.to(dtype).float()
+
+    cube, other = (x.reshape(-1, 3, 1) * x.reshape(-1, 1, 3) for x in (p, g))
+    product = (cube.transpose(0, 1).transpose(1, 0) @ other.mT) / over("max", abs(cube), (0, 2))
+    narrow = rounded(p, torch.bfloat16) + rounded(g * 1e-5, torch.float16) * 1e5 + m.max(g)
+    return over("sum", product - over("mean", other, (1, 2)), (2,)).reshape(p.shape) * lr + narrow

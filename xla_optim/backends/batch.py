@@ -60,6 +60,7 @@ class Batch:
     state_dtypes: dict[str, torch.dtype]
     traits: Traits
     is_repeat: bool = False  # Its parameters are listed twice, and totals have counted them.
+    state_sharding: Any = None  # From `Platform.sharding_over`.
     backend: str = ""
     reason: str = ""
     members: list[Member] = field(default_factory=list)

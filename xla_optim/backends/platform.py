@@ -68,7 +68,10 @@ class Platform:
         """`tensor` itself if a step can use it."""
         return tensor.to(param.device, dtype)
 
-    def place(self, draft: Tensor, param: Tensor) -> Tensor:
+    def sharding_over(self, mesh: Any, axis: Any) -> Any:
+        raise RuntimeError("shard_state needs parameters on XLA, under torch_xla's SPMD mode")
+
+    def place(self, draft: Tensor, param: Tensor, sharding: Any) -> Tensor:
         return draft
 
     def place_scalars(self, batch: Batch, column: Tensor) -> list[Tensor]:

@@ -135,7 +135,12 @@ def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
 
     idle = rows["none"]["step_and_sync_ms"] if "none" in rows else 0.0
     with_sync = "step() + sync(), less no optimizer" if "none" in rows else "step() + sync()"
-    for peer, name in (("torch", "torch.optim"), ("syncfree", "syncfree")):
+    library = (
+        "transformers"
+        if "transformers" in rows.get("torch", {}).get("label", "")
+        else "torch.optim"
+    )
+    for peer, name in (("torch", library), ("syncfree", "syncfree")):
         add(f"step(): {name} / ours", peer, "ours", "step_ms")
         add(f"{with_sync}: {name} / ours", peer, "ours", "step_and_sync_ms", idle)
         add(f"whole step: {name} / ours", peer, "ours", "whole_ms")
@@ -144,7 +149,7 @@ def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
         ("run_ms", "run time"),
         ("peak_mb", "peak memory"),
     ):
-        add(f"{name}: ours / torch.optim", "ours", "torch", figure)
+        add(f"{name}: ours / {library}", "ours", "torch", figure)
     add("step(): torch.optim / with our shim", "torch", "shim", "step_ms")
     add("step(): with our shim / with torch's switch", "shim", "torch_switch", "step_ms")
     add("step(): with clipping and skipping / ours", "guarded", "ours", "step_ms")

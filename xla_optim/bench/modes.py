@@ -1,5 +1,6 @@
 """The contenders."""
 
+import importlib.util
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from xla_optim import config, optimizers
 class Mode:
     key: str
     label: str
-    library: str  # "none", "torch", "syncfree" or "xla_optim".
+    library: str  # "none", "torch", "transformers", "syncfree" or "xla_optim".
     optimizer: str = ""
     options: dict[str, Any] = field(default_factory=dict)
     switch: str | None = None  # An environment variable to set.
@@ -40,6 +41,8 @@ def for_optimizer(name: str, *, extended: bool) -> list[Mode]:
             for key, label, switch in switches
             if extended and (key != "torch_switch" or config.torch_has_own_switch())
         ]
+    if name == "TransformersAdafactor" and importlib.util.find_spec("transformers"):
+        modes.append(Mode("torch", "transformers.Adafactor", "transformers", "Adafactor"))
     if name in ("Adam", "AdamW", "SGD"):
         modes.append(Mode("syncfree", f"syncfree.{name}", "syncfree", name))
     modes.append(Mode("ours", f"xla_optim.{name}", "xla_optim", name))

@@ -14,11 +14,9 @@ from typing import Any
 import torch
 import torch_xla
 from torch import Tensor
-from torch_xla.amp import syncfree
 from torch_xla.core import xla_model
 from torch_xla.debug import metrics
 
-import xla_optim
 from xla_optim.bench import models
 from xla_optim.compat import xla_runtime
 
@@ -99,11 +97,13 @@ class Loop:
     def _make_step(self, library: str, name: str, options: dict[str, Any]) -> Callable[[], object]:
         if library == "none":
             return lambda: None
-        kind = getattr(
-            {"torch": torch.optim, "syncfree": syncfree, "xla_optim": xla_optim}[library], name
+        module = {"torch": "torch.optim", "syncfree": "torch_xla.amp.syncfree"}.get(
+            library, library
         )
+        kind = getattr(importlib.import_module(module), name)
         params = [param for param in self._params if name != "Muon" or param.ndim == 2]
         optimizer = kind(params, **options)
+        getattr(optimizer, "train", lambda: None)()
         if library != "syncfree":
             return lambda: optimizer.step()
         found_inf = torch.tensor(0.0).to(self._device)  # Without it syncfree runs torch's code.

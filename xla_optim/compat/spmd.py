@@ -1,6 +1,7 @@
 """Shardings under torch_xla's SPMD mode."""
 
 import functools
+import math
 import re
 from typing import Any
 
@@ -46,6 +47,41 @@ def upload_like(tensor: Tensor, param: Tensor) -> Tensor:
     return upload_sharded(
         tensor, param.device, _mesh(tuple(device_ids), tiles).get_op_sharding(axes)
     )
+
+
+class AxisSharding:
+    """Shards state over some axes of a mesh, and keeps its parameter whole."""
+
+    def __init__(self, mesh: Any, axis: str | int | tuple[str | int, ...]) -> None:
+        if not hasattr(mesh, "get_op_sharding"):
+            raise TypeError(
+                f"Expected a torch_xla.distributed.spmd.Mesh, not {type(mesh).__name__}"
+            )
+        names, shape = tuple(mesh.axis_names or ()), mesh.mesh_shape
+        axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+        places = [names.index(x) if x in names else x for x in axes]
+        if (
+            not axes
+            or len(set(places)) < len(axes)
+            or any(x not in range(len(shape)) for x in places)
+        ):
+            known = names or tuple(range(len(shape)))
+            raise ValueError(f"The mesh has no axis {axis!r}. It has {known}")
+        self._mesh, self._axes = mesh, tuple(places) if len(places) > 1 else places[0]
+        self._size = math.prod(shape[x] for x in places)
+
+    def apply(self, state: Tensor, param: Tensor) -> Tensor:
+        """On the device, sharded along its first dimension that divides."""
+        dim = next(
+            (d for d, size in enumerate(state.shape) if size and size % self._size == 0), None
+        )
+        # Unmarked, the parameter would take on the sharding of its update.
+        bindings()._xla_mark_sharding(param, self._mesh.get_op_sharding((None,) * param.ndim))
+        is_uploaded = state.device == param.device
+        if dim is None or self._size == 1 or (is_uploaded and is_sharded(state)):
+            return state if is_uploaded else upload(state, param.device)
+        spec = tuple(self._axes if d == dim else None for d in range(state.ndim))
+        return upload_sharded(state.cpu(), param.device, self._mesh.get_op_sharding(spec))
 
 
 def upload_sharded(tensor: Tensor, device: torch.device, sharding: Any) -> Tensor:

@@ -53,11 +53,12 @@ class Builder:
     def iota(self, shape: Sequence[int], dim: int) -> XlaOp:
         return self.op("Iota", shape=_shape(torch.int32, shape), iota_dimension=dim)
 
-    def reduce(self, x: XlaOp, combine: str, dtype: torch.dtype, dims: Sequence[int]) -> XlaOp:
-        """Combines along `dims`, starting from zero."""
+    def reduce(
+        self, x: XlaOp, combine: str, dtype: torch.dtype, dims: Sequence[int], start: float = 0
+    ) -> XlaOp:
         combiner = _combiner(combine, dtype)
         return self.op(
-            "Reduce", x, self.constant(0, dtype), computation=combiner, dimensions=list(dims)
+            "Reduce", x, self.constant(start, dtype), computation=combiner, dimensions=list(dims)
         )
 
     def matmul(self, a: XlaOp, b: XlaOp, dtype: torch.dtype) -> XlaOp:

@@ -121,7 +121,7 @@ class Batcher:
     def _check_gradient(self, entry: Entry, grad: Tensor) -> None:
         param, recipe = entry.param, self._recipes[entry.group]
         is_sparse = grad.layout is not torch.strided
-        if is_sparse and recipe.rule._sparse_update(self._groups[entry.group]) is None:
+        if is_sparse and recipe.rule.sparse_update(self._groups[entry.group]) is None:
             raise RuntimeError(f"{recipe.owner} does not support sparse gradients ({entry.label})")
         if (grad.shape, grad.device) != (param.shape, param.device):
             raise RuntimeError(

@@ -51,12 +51,12 @@ class Recipe:
     _warned: set[str] = field(default_factory=set)
 
     def check_group(self, group: dict[str, Any], index: int) -> None:
-        options.check_group(self.defaults, group, index, self.asked)
-        self.rule._check_group({**self.defaults, **group})
-        for key, advice in self.rule._foreign_options.items():
+        options.check_group({**self.rule.extra_options, **self.defaults}, group, index, self.asked)
+        self.rule.check_group({**self.rule.extra_options, **self.defaults, **group})
+        for key, advice in self.rule.foreign_options.items():
             if key in group and key not in self.defaults:
                 self.warn_once(f"{self.owner} ignores {key!r} in a parameter group. {advice}")
-        if keeps_float16_state(group, divides_by_it=self.rule._divides_by_state):
+        if keeps_float16_state(group, divides_by_it=self.rule.divides_by_state):
             self.warn_once(
                 f"{self.owner} would keep float16 state, which underflows: the square of a "
                 "gradient below 0.0002 is zero, and dividing by it gives a huge step. Pass "
@@ -71,6 +71,7 @@ class Recipe:
     def known_options(self) -> dict[str, Any]:
         """What to read from a group, with the values for a group that lacks it."""
         ours = {name: x for name, x in options.DEFAULTS.items() if name not in options.OPT_IN}
+        ours.update(self.rule.extra_options)
         return {
             **self.defaults,
             **{name: x for name, x in ours.items() if name not in self.defaults},
@@ -96,9 +97,11 @@ class GroupReader:
         found = {
             options.opted_in(name) if name in recipe.asked else name: value
             for name, value in zip(names, values, strict=True)
-            if name in recipe.defaults or options.is_set(group, name)
+            if name in recipe.defaults
+            or name not in options.DEFAULTS
+            or options.is_set(group, name)
         }
-        for name in recipe.rule._switches:
+        for name in recipe.rule.switches:
             if (isinstance(found[name], Tensor) and not found[name].is_cpu) or found[name] != 0:
                 used.add(name)
             found[f"_uses_{name}"] = name in used
@@ -126,7 +129,7 @@ class GroupReader:
             )
             if not (is_alike and all(isinstance(x, float) for x in numbers)):
                 return False
-            if name in recipe.rule._switches and not old:
+            if name in recipe.rule.switches and not old:
                 return False
             self._settings.numbers[span] = numbers
         return True

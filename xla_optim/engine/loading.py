@@ -57,7 +57,9 @@ def _merge(
             f"optimizer's group: group {index} has {len(saved['params'])} parameters, not "
             f"{len(own['params'])}"
         )
-    known = {name: own[name] for name in (*recipe.defaults, *options.DEFAULTS) if name in own}
+    known = {
+        name: own[name] for name in (*recipe.known_options(), *options.DEFAULTS) if name in own
+    }
     # How to run is this process's choice: the checkpoint may come from another device.
     # A key of the shared state is the script's own if its live group has it without the feature.
     ignored = (*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own))
@@ -77,7 +79,7 @@ def _merge(
 
 def _objection(rule: Rule, group: Mapping[str, Any]) -> ValueError | None:
     try:
-        rule._check_options(group)
+        rule.check_options(group)
     except ValueError as error:
         return error
     return None

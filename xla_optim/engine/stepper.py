@@ -34,10 +34,13 @@ _grad_of = operator.attrgetter("grad")
 class Stepper:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
+        self.members: list[Recipe] = []  # In a combined optimizer, each group's.
+        self.closed: str | None = None  # Why no group may be added.
+        self.state_sharding: Any = None
         self.shared = Shared()
         self.reports: dict[str, Tensor] = {}  # The last step's.
         self.refusal: str | None = None  # Why no step may be taken just now.
-        self._wrapper = shards.constructing_wrapper()
+        self.wrapper = shards.constructing_wrapper()
         self._readers: list[GroupReader] = []
         self._params: list[Tensor] = []  # Held, so that their ids stay valid.
         self._plans: list[tuple[object, Plan]] = []  # The last one used comes first.
@@ -53,7 +56,9 @@ class Stepper:
 
     def recipes(self, groups: Groups) -> list[Recipe]:
         """One for each group."""
-        return [self.recipe] * len(groups)
+        if self.members and len(self.members) != len(groups):
+            raise RuntimeError("The groups of a combined optimizer cannot be added or removed")
+        return self.members or [self.recipe] * len(groups)
 
     def step(
         self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
@@ -140,7 +145,7 @@ class Stepper:
         rounds = batcher.rounds(chosen, state, loading=loading)
         batches = list(itertools.chain.from_iterable(rounds))
         for batch in batches:
-            batch.backend = choice.for_state_alone(batch)
+            batch.backend, batch.state_sharding = choice.for_state_alone(batch), self.state_sharding
         return batches, read
 
     def expected_batches(self, groups: Groups, state: States) -> list[Batch]:
@@ -165,6 +170,7 @@ class Stepper:
         recipes, owner = self.recipes(groups), self.recipe.owner
         for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
             recipe.check_group(group, index)
+            recipe.rule.check_step({**recipe.defaults, **group})
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._check_capturable(groups)
             raise RuntimeError(
@@ -179,7 +185,8 @@ class Stepper:
         batches = list(itertools.chain.from_iterable(rounds))
         for batch in batches:
             batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
-        shards.check(owner, self._wrapper, batches)
+            batch.state_sharding = self.state_sharding
+        shards.check(owner, self.wrapper, batches)
         store(batches, read, state, for_step=True)
         return rounds
 

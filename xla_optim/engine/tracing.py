@@ -18,6 +18,7 @@ from xla_optim.ir.graph import (
     Value,
     as_node,
     broadcast,
+    is_tensor,
     leaf,
 )
 from xla_optim.ir.primitives import Op
@@ -74,7 +75,9 @@ def _record(request: Request, dims: Dims) -> Program:
     features = {**options.DEFAULTS, **symbols}
     for name in options.OPT_IN:
         features[name] = symbols.get(options.opted_in(name), options.DEFAULTS[name])
-    trace = Trace(features, *request.facts, dtype, grad, index, effective_dtype=dtype)
+    trace = Trace(
+        features, *request.facts, dtype, grad, index, dtype, bool(request.rule.wide_state)
+    )
     applied = [kind for kind in TRANSFORMS if kind.applies(trace)]
     wrapped: Inner
     wrapped = core = _Core(request.rule, symbols, trace)
@@ -135,6 +138,8 @@ class _Core:
     def init(self, param: Value) -> NewState:
         state = self._rule.init(param, self._hyper())
         self.keys = tuple(state)
+        wide = [key for key in self._rule.wide_state if key in state and is_tensor(state[key])]
+        self._trace.storage.update(dict.fromkeys(wide, self._trace.dtype))
         return state
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
@@ -150,7 +155,7 @@ class _Core:
         return _like(param, new_param, f"{name}: the parameter"), checked
 
     def _hyper(self) -> Hyper:
-        return Hyper({**self._symbols, "_dtype": self._trace.effective_dtype})
+        return Hyper(self._symbols, self._trace.effective_dtype)
 
 
 def _like(old: Value, operand: Operand, subject: str) -> Value:

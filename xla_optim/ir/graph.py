@@ -87,7 +87,29 @@ class Value:
     def T(self) -> Value:
         if self.ndim != 2:
             raise ValueError(f".T needs a matrix, not shape {self.shape}")
-        return tensor_op(Op.PERMUTE, [self], self.shape[::-1], (1, 0))
+        return self.mT
+
+    @property
+    def mT(self) -> Value:
+        return self.transpose(-2, -1)
+
+    def transpose(self, dim0: int, dim1: int) -> Value:
+        order = list(range(self.ndim))
+        a, b = (axis("transpose", dim, self.shape) for dim in (dim0, dim1))
+        order[a], order[b] = b, a
+        return tensor_op(Op.PERMUTE, [self], tuple(self.shape[dim] for dim in order), tuple(order))
+
+    def reshape(self, *shape: Any) -> Value:
+        """Takes sizes or a tuple of them. One may be -1."""
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        try:
+            dims = np.broadcast_to(False, self.shape).reshape(sizes).shape
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"reshape cannot give shape {self.shape} the sizes {sizes}") from None
+        return self if dims == self.shape else tensor_op(Op.RESHAPE, [self], dims, dims)
+
+    def __matmul__(self, other: Value) -> Value:
+        return tensor_op(Op.MATMUL, [self, other], product_shape("@", self, other))
 
     __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, swap=True)
     __sub__, __rsub__ = _binary(Op.SUB), _binary(Op.SUB, swap=True)
@@ -222,6 +244,24 @@ def tensor_op(op: Op, operands: Iterable[Operand], dims: Dims, attr: Any = None)
     """An op that decides its own shape."""
     args = tuple(as_node(operand, Kind.FLOAT) for operand in operands)
     return Value(Node(op, args, Kind.FLOAT, Level.TENSOR, dims, attr))
+
+
+def axis(primitive: str, dim: int, shape: tuple[int, ...]) -> int:
+    if not isinstance(dim, int) or isinstance(dim, bool):
+        raise TypeError(f"{primitive} takes whole numbers as dimensions, not {dim!r}")
+    if not -len(shape) <= dim < len(shape):
+        raise IndexError(f"{primitive} got dim={dim} for shape {shape}")
+    return dim % len(shape)
+
+
+def product_shape(primitive: str, a: Value, b: Value) -> tuple[int, ...]:
+    if not (isinstance(a, Value) and isinstance(b, Value)):
+        raise TypeError(f"{primitive} takes two of the rule's tensors")
+    batches = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    fits = min(a.ndim, b.ndim) >= 2 and all(m == n or 1 in (m, n) for m, n in batches)
+    if not fits or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"Cannot multiply shapes {a.shape} and {b.shape} in {primitive}")
+    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
 def broadcast(*all_dims: Dims) -> Dims:

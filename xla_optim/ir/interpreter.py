@@ -14,7 +14,7 @@ from xla_optim.ir.primitives import COMPARISONS, PRODUCTS, Op
 
 SEEDS, SEED_STRIDE = 2**24, 0x9E3779
 # On torch, their result may share memory with their argument.
-VIEW_OPS = (Op.PERMUTE, Op.ROUND_TO, Op.AS_BITS, Op.FROM_BITS)
+VIEW_OPS = (Op.RESHAPE, Op.PERMUTE, Op.ROUND_TO, Op.AS_BITS, Op.FROM_BITS)
 
 _OPERATORS: dict[Op, Callable[..., Any]] = {
     Op.DIV: operator.truediv,
@@ -63,6 +63,8 @@ _TORCH_WITH_ATTRIBUTE: dict[Op, Callable[[Tensor, Any, torch.dtype], Tensor]] = 
     Op.SHR: lambda x, bits, _: torch.bitwise_right_shift(x, bits) & ((1 << (32 - bits)) - 1),
     Op.SUM: lambda x, dims, _: x.sum(dims, keepdim=dims is not None),
     Op.NORM: lambda x, dims, _: torch.linalg.vector_norm(x, dim=dims, keepdim=dims is not None),
+    Op.MAX: lambda x, dims, _: x.amax(dims or (), keepdim=dims is not None),
+    Op.RESHAPE: lambda x, shape, _: x.reshape(shape),
     Op.PERMUTE: lambda x, order, _: x.permute(order),
 }
 TORCH_PRIMITIVES = frozenset(

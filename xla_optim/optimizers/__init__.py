@@ -16,7 +16,9 @@ from xla_optim.optimizers.nadam import NAdam
 from xla_optim.optimizers.radam import RAdam
 from xla_optim.optimizers.rmsprop import RMSprop
 from xla_optim.optimizers.rprop import Rprop
+from xla_optim.optimizers.schedule_free import AdamWScheduleFree
 from xla_optim.optimizers.sgd import SGD
+from xla_optim.optimizers.transformers_adafactor import TransformersAdafactor
 
 BY_NAME: dict[str, Callable[..., Optimizer]] = {
     cls.__name__: cls
@@ -26,6 +28,7 @@ BY_NAME: dict[str, Callable[..., Optimizer]] = {
         Adagrad,
         Adam,
         AdamW,
+        AdamWScheduleFree,
         Adamax,
         ASGD,
         LAMB,
@@ -36,5 +39,6 @@ BY_NAME: dict[str, Callable[..., Optimizer]] = {
         RMSprop,
         Rprop,
         SGD,
+        TransformersAdafactor,
     )
 }

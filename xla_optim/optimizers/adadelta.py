@@ -32,7 +32,7 @@ class AdadeltaRule(Rule):
         new = {"step": state["step"] + 1, "square_avg": square_avg, "acc_delta": acc_delta}
         return param - hyper.lr * delta, new
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "rho", "eps", "weight_decay")
         if options["rho"] > 1:
             raise ValueError(f"Invalid rho value: {options['rho']}")

@@ -19,9 +19,14 @@ from xla_optim.optimizers._common import (
 )
 from xla_optim.rule import Hyper, NewState, Rule, State
 
+_USE_THE_OTHER = (
+    "It is an option of transformers' Adafactor, which is another algorithm: use "
+    "xla_optim.TransformersAdafactor."
+)
+
 
 class AdafactorRule(Rule):
-    _foreign_options: ClassVar = dict.fromkeys(
+    foreign_options: ClassVar = dict.fromkeys(
         (
             "relative_step",
             "scale_parameter",
@@ -30,7 +35,7 @@ class AdafactorRule(Rule):
             "decay_rate",
             "beta1",
         ),
-        "It is an option of transformers' Adafactor, which is another algorithm: use that class.",
+        _USE_THE_OTHER,
     )
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
@@ -42,7 +47,7 @@ class AdafactorRule(Rule):
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
         eps1, eps2 = hyper.eps
-        eps1 = torch.finfo(hyper._dtype).eps if eps1 is None else eps1
+        eps1 = torch.finfo(hyper.training_dtype).eps if eps1 is None else eps1
         step = state["step"] + 1
         new, weight = {"step": step}, step**hyper.beta2_decay
         if param.ndim < 2:
@@ -57,7 +62,7 @@ class AdafactorRule(Rule):
         step_size = step_size / _at_least(_rms(direction) / hyper.d, 1)
         return decayed(param, hyper) - step_size * direction, new
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_bounds(
             ("Learning rate", options["lr"], ">=", 0),
             ("beta2_decay", options["beta2_decay"], "<=", 0),
@@ -97,4 +102,10 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, own_options(locals()), **options)
+        defaults = own_options(locals())
+        theirs = ["lr=None"] * (lr is None) + [
+            x for x in options if x in AdafactorRule.foreign_options
+        ]
+        if theirs:
+            raise TypeError(f"Adafactor does not take {theirs[0]}. {_USE_THE_OTHER}")
+        super().__init__(params, defaults, **options)

@@ -30,12 +30,12 @@ class AdagradRule(Rule):
         param = param - step_size * grad / (ops.sqrt(total) + hyper.eps)
         return param, {"step": state["step"] + 1, "sum": total}
 
-    def _sparse_update(self, group: Mapping[str, Any]) -> Literal["rows"]:
+    def sparse_update(self, group: Mapping[str, Any]) -> Literal["rows"]:
         if group["weight_decay"]:
             raise RuntimeError("weight_decay option is not compatible with sparse gradients")
         return "rows"
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(
             options, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"
         )

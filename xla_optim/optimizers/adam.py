@@ -25,7 +25,7 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 class AdamRule(Rule):
     static = ("amsgrad", "decoupled_weight_decay")
-    _foreign_options: ClassVar = {"momentum_decay": "It is an option of NAdam: use that class."}
+    foreign_options: ClassVar = {"momentum_decay": "It is an option of NAdam: use that class."}
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         largest = ["max_exp_avg_sq"] if hyper.amsgrad else []
@@ -43,7 +43,7 @@ class AdamRule(Rule):
         step_size, eps = hyper.lr / correction1 * root, hyper.eps * root
         return param - step_size * exp_avg / (ops.sqrt(exp_avg_sq) + eps), new
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "eps", "weight_decay")
         check_betas(options["betas"])
 

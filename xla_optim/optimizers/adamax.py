@@ -32,7 +32,7 @@ class AdamaxRule(Rule):
         param = param - hyper.lr / ops.bias_correction(beta1, step) * exp_avg / exp_inf
         return param, {"step": step, "exp_avg": exp_avg, "exp_inf": exp_inf}
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "eps", "weight_decay")
         check_betas(options["betas"])
 

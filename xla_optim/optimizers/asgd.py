@@ -19,7 +19,7 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 
 class ASGDRule(Rule):
-    _divides_by_state = False
+    divides_by_state = False
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return {"step": 0, "eta": hyper.lr, "mu": 1.0, "ax": ops.zeros_like(param)}
@@ -35,7 +35,7 @@ class ASGDRule(Rule):
             "ax": ops.where(mu != 1, average + mu * (param - average), param),
         }
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "weight_decay")
 
 

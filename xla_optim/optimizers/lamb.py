@@ -1,7 +1,7 @@
 """LAMB (You et al., 2020, "Large Batch Optimization for Deep Learning")."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from xla_optim import ops
 from xla_optim.ir.graph import Value
@@ -20,6 +20,12 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 
 class LAMBRule(Rule):
+    static = ("trust_ratio",)
+    extra_options: ClassVar = {"trust_ratio": True}
+    foreign_options: ClassVar = {
+        "always_adapt": "Give the groups without weight decay trust_ratio=False."
+    }
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return counted(param, "exp_avg", "exp_avg_sq")
 
@@ -30,18 +36,22 @@ class LAMBRule(Rule):
         direction = with_l2_penalty(adam, param, hyper)
         param_norm, direction_norm = ops.norm(param), ops.norm(direction)
         usable = (param_norm > 0) & (direction_norm > 0)
-        trust = ops.where(usable, param_norm, 1) / ops.where(usable, direction_norm, 1)
+        trust: Value | float = ops.where(usable, param_norm, 1) / ops.where(
+            usable, direction_norm, 1
+        )
+        trust = trust if hyper.trust_ratio else 1.0
         new = {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
         return param - hyper.lr * trust * direction, new
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "eps", "weight_decay")
         check_betas(options["betas"])
 
 
 class LAMB(Optimizer):
     """``p -= lr * u * norm(p) / norm(u)``, where ``u`` is Adam's direction plus
-    ``weight_decay * p``. The ratio is 1 where either norm is zero.
+    ``weight_decay * p``. The ratio is 1 where either norm is zero, and in a group with
+    ``trust_ratio=False``.
     """
 
     rule = LAMBRule()

@@ -18,7 +18,7 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 
 class LionRule(Rule):
-    _divides_by_state = False
+    divides_by_state = False
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return {"exp_avg": ops.zeros_like(param)}
@@ -27,7 +27,7 @@ class LionRule(Rule):
         blend, exp_avg = (ops.lerp(state["exp_avg"], grad, 1 - beta) for beta in hyper.betas)
         return decayed(param, hyper) - hyper.lr * ops.sign(blend), {"exp_avg": exp_avg}
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "weight_decay")
         check_betas(options["betas"])
 

@@ -1,13 +1,14 @@
 """Muon."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 
 from xla_optim import ops
-from xla_optim.ir.graph import Value, round_to
+from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers._common import (
     Scalar,
@@ -18,16 +19,19 @@ from xla_optim.optimizers._common import (
 )
 from xla_optim.rule import Hyper, NewState, Rule, State
 
-_LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
+_LR_ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
+_VIEWS = (None, "flatten", "stack")
 _MAX_NS_STEPS = 99
 _TorchMuon: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)  # New in torch 2.9.
 
 
 class MuonRule(Rule):
-    static = ("nesterov", "ns_steps")
-    _divides_by_state = False
-    _foreign_options: ClassVar = {
-        "use_muon": "Every parameter gets Muon's update: give the others to an AdamW."
+    static = ("nesterov", "ns_steps", "blocks")
+    extra_options: ClassVar = {"as_matrices": None, "blocks": 1}
+    divides_by_state = False
+    foreign_options: ClassVar = {
+        "use_muon": "Every parameter gets Muon's update: give the others to an AdamW, and "
+        "join the two with xla_optim.combine."
     }
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
@@ -36,57 +40,98 @@ class MuonRule(Rule):
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
         buffer = ops.lerp(state["momentum_buffer"], grad, 1 - hyper.momentum)
         direction = ops.lerp(grad, buffer, hyper.momentum) if hyper.nesterov else buffer
-        rows, columns = param.shape
+        blocks = _cut(direction, hyper.as_matrices, _block_counts(hyper.blocks))
+        rows, columns = blocks.shape[-2:]
         if rows > columns:  # The Gram matrix of the wide form is the smaller one.
-            direction = _orthogonalized(direction.T, hyper).T
+            blocks = _orthogonalized(blocks.mT, hyper).mT
         else:
-            direction = _orthogonalized(direction, hyper)
+            blocks = _orthogonalized(blocks, hyper)
+        direction = (blocks.transpose(-3, -2) if blocks.ndim > 2 else blocks).reshape(param.shape)
         if hyper.adjust_lr_fn == "match_rms_adamw":
             adjustment = 0.2 * math.sqrt(max(rows, columns))
         else:
-            adjustment = math.sqrt(max(1, rows / max(1, columns)))
+            floor = 0 if hyper.adjust_lr_fn == "spectral_unclamped" else 1
+            adjustment = math.sqrt(max(floor, rows / max(1, columns)))
         param = decayed(param, hyper) - hyper.lr * adjustment * direction
         return param, {"momentum_buffer": buffer}
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_bounds(
             ("Learning rate", options["lr"], ">=", 0),
             ("momentum", options["momentum"], ">=", 0),
             ("weight decay", options["weight_decay"], ">=", 0),
         )
 
-    def _check_group(self, group: Mapping[str, Any]) -> None:
+    def check_group(self, group: Mapping[str, Any]) -> None:
         if group["adjust_lr_fn"] not in _LR_ADJUSTMENTS:
             raise ValueError(
                 f"Adjust learning rate function {group['adjust_lr_fn']} is not supported"
             )
         if group["ns_steps"] > _MAX_NS_STEPS or len(group["ns_coefficients"]) != 3:
             raise ValueError(f"Muon takes at most {_MAX_NS_STEPS} ns_steps, and 3 ns_coefficients")
-        for param in group["params"]:
-            if param.ndim != 2:
+        view, counts = group["as_matrices"], _block_counts(group["blocks"])
+        if view not in _VIEWS:
+            raise ValueError(f"as_matrices must be one of {_VIEWS}, not {view!r}")
+        for shape in (tuple(param.shape) for param in group["params"]):
+            if len(shape) < 2 or (len(shape) > 2 and view is None):
+                remedy = ' Pass as_matrices="flatten" or "stack".' * (len(shape) > 2)
                 raise ValueError(
-                    f"Muon only supports 2D parameters, and got shape {tuple(param.shape)}"
+                    f"Muon only supports 2D parameters, and got shape {shape}.{remedy}"
                 )
+            if any(
+                size % count
+                for size, count in zip(_stack_shape(shape, view)[1:], counts, strict=True)
+            ):
+                raise ValueError(f"Muon cannot cut shape {shape} into blocks={group['blocks']}")
+
+
+def _block_counts(blocks: Any) -> tuple[int, int]:
+    counts = tuple(blocks) if isinstance(blocks, tuple | list) else (blocks, 1)
+    if len(counts) != 2 or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in counts):
+        raise ValueError(
+            f"blocks must be a count for the rows, or for rows and columns: {blocks!r}"
+        )
+    return int(counts[0]), int(counts[1])
+
+
+def _stack_shape(shape: tuple[int, ...], view: str | None) -> tuple[int, int, int]:
+    if view == "flatten":
+        return 1, shape[0], math.prod(shape[1:])
+    return math.prod(shape[:-2]), shape[-2], shape[-1]
+
+
+def _cut(x: Value, view: str | None, counts: tuple[int, int]) -> Value:
+    """One matrix, or matrices with the axes (stack and row of blocks, column of blocks)."""
+    (matrices, rows, columns), (down, across) = _stack_shape(x.shape, view), counts
+    if matrices * down * across == 1:
+        return x.reshape(rows, columns)
+    return x.reshape(matrices * down, rows // down, across, columns // across).transpose(1, 2)
 
 
 def _orthogonalized(x: Value, hyper: Hyper) -> Value:
     """Newton-Schulz iteration in bfloat16, rounded at the same points as torch's."""
     a, b, c = hyper.ns_coefficients
     x = _rounded(x)
-    x = _rounded(x / _rounded(ops.maximum(ops.norm(x), hyper.eps)))
+    x = _rounded(
+        x / _rounded(ops.maximum(ops.norm(x, None if x.ndim == 2 else (-2, -1)), hyper.eps))
+    )
     for _ in range(hyper.ns_steps):
-        gram = ops.matmul(x, x.T, dtype=torch.bfloat16)
+        gram = ops.matmul(x, x.mT, dtype=torch.bfloat16)
         polynomial = ops.addmm(gram, gram, gram, beta=b, alpha=c, dtype=torch.bfloat16)
         x = ops.addmm(x, polynomial, x, beta=a, alpha=1, dtype=torch.bfloat16)
     return x
 
 
 def _rounded(x: Value) -> Value:
-    return round_to(x, torch.bfloat16)
+    return ops.round_to(x, torch.bfloat16)
 
 
 class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]
-    """`torch.optim.Muon`: momentum, made orthogonal before it is applied. Matrices only."""
+    """`torch.optim.Muon`: momentum, made orthogonal before it is applied.
+
+    Beyond torch's, it takes `as_matrices="flatten"` for convolution kernels, `"stack"` for stacks
+    of experts, and `blocks=` for fused weights.
+    """
 
     rule = MuonRule()
 

@@ -46,7 +46,7 @@ class NAdamRule(Rule):
             "exp_avg_sq": exp_avg_sq,
         }
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "eps", "weight_decay", "momentum_decay")
         check_betas(options["betas"])
 

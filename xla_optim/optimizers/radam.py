@@ -44,7 +44,7 @@ class RAdamRule(Rule):
         param = ops.where(tractable, adaptive, param - step_size * exp_avg)
         return param, {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "eps", "weight_decay")
         check_betas(options["betas"])
 

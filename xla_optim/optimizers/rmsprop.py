@@ -22,10 +22,10 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 class RMSpropRule(Rule):
     static = ("centered",)
-    _switches = ("momentum",)
+    switches = ("momentum",)
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
-        optional = {"momentum_buffer": hyper._uses_momentum, "grad_avg": hyper.centered}
+        optional = {"momentum_buffer": hyper.has_used("momentum"), "grad_avg": hyper.centered}
         return counted(param, "square_avg", *(key for key, used in optional.items() if used))
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
@@ -36,13 +36,13 @@ class RMSpropRule(Rule):
             mean = new["grad_avg"] = ops.lerp(state["grad_avg"], grad, 1 - hyper.alpha)
             variance = variance - mean * mean
         direction = grad / (ops.sqrt(variance) + hyper.eps)
-        if hyper._uses_momentum:
+        if hyper.has_used("momentum"):
             active, old = hyper.momentum > 0, state["momentum_buffer"]
             new["momentum_buffer"] = ops.where(active, hyper.momentum * old + direction, old)
             direction = ops.where(active, new["momentum_buffer"], direction)
         return param - hyper.lr * direction, new
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "eps", "momentum", "weight_decay", "alpha")
 
 

@@ -13,7 +13,7 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 
 class RpropRule(Rule):
-    _divides_by_state = False
+    divides_by_state = False
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return {**counted(param, "prev"), "step_size": ops.full_like(param, hyper.lr)}
@@ -28,7 +28,7 @@ class RpropRule(Rule):
         new = {"step": state["step"] + 1, "prev": grad, "step_size": step_size}
         return param - ops.sign(grad) * step_size, new
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr")
         shrink, grow = options["etas"]
         if not 0 < shrink < 1 < grow:

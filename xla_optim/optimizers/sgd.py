@@ -20,22 +20,22 @@ from xla_optim.rule import Hyper, NewState, Rule, State
 
 class SGDRule(Rule):
     static = ("nesterov",)
-    _switches = ("momentum", "dampening")
-    _divides_by_state = False
+    switches = ("momentum", "dampening")
+    divides_by_state = False
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
-        if not hyper._uses_momentum:
+        if not hyper.has_used("momentum"):
             return {}
         # The first step is not dampened, so dampening needs to know which one that is.
-        step = {"step": 0} if hyper._uses_dampening else {}
+        step = {"step": 0} if hyper.has_used("dampening") else {}
         return {"momentum_buffer": ops.zeros_like(param), **step}
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
         grad = with_l2_penalty(grad, param, hyper)
         new = {}
-        if hyper._uses_momentum:
+        if hyper.has_used("momentum"):
             active, old, share = hyper.momentum != 0, state["momentum_buffer"], grad
-            if hyper._uses_dampening:
+            if hyper.has_used("dampening"):
                 new["step"] = ops.where(active, state["step"] + 1, state["step"])
                 share = ops.where(state["step"] == 0, 1, 1 - hyper.dampening) * grad
             buffer = new["momentum_buffer"] = ops.where(active, hyper.momentum * old + share, old)
@@ -43,10 +43,10 @@ class SGDRule(Rule):
             grad = ops.where(active, direction, grad)
         return param - hyper.lr * grad, new
 
-    def _sparse_update(self, group: Mapping[str, Any]) -> Literal["rows", "dense"]:
+    def sparse_update(self, group: Mapping[str, Any]) -> Literal["rows", "dense"]:
         return "dense" if group["momentum"] or group["weight_decay"] else "rows"
 
-    def _repair(self, state: dict[str, Any], expected: Mapping[str, object]) -> None:
+    def repair(self, state: dict[str, Any], expected: Mapping[str, object]) -> None:
         if "step" not in expected:
             return
         if "momentum_buffer" in state:
@@ -54,7 +54,7 @@ class SGDRule(Rule):
         else:
             state.pop("step", None)
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "momentum", "weight_decay")
 
 

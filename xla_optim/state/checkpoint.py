@@ -75,8 +75,11 @@ def adopt(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
     Tensors that the optimizer already holds stay: torch.distributed.checkpoint loads into them.
     """
     to_copy: dict[Platform, list[tuple[dict[str, Any], str, Tensor]]] = defaultdict(list)
-    drafts = (member.draft for batch in batches for member in batch.members)
-    users = Counter(_memory(x) for draft in drafts for x in draft.values())
+    values = [x for batch in batches for member in batch.members for x in member.draft.values()]
+    users = Counter(map(_memory, values))
+    for platform, tensors in by_platform(x for x in values if isinstance(x, Tensor)):
+        platform.make_readable(tensors)
+        platform.settle(tensors)  # Or what was loaded into them would join the training graph.
     to_read: list[tuple[dict[str, Any], str]] = []
     for batch in batches:
         program = batch.program

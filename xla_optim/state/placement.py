@@ -61,7 +61,9 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
     BACKENDS[batch.backend].place(batch, members)
     for member in members:
         for key in program.tensors:
-            member.draft[key] = platform.place(member.draft[key], member.param)
+            member.draft[key] = platform.place(
+                member.draft[key], member.param, batch.state_sharding
+            )
     # Unless torch would put them on the device, they wait for a step that can be skipped.
     on_device = program.scalars_on_device and (for_step or platform.has_graphs)
     for key in program.scalars:
@@ -114,6 +116,7 @@ def _place_scalars(
     is_counter = batch.program.scalars[key].kind is Kind.INT
     dtype = counts.dtype_for(values, is_counter=is_counter, device=device)
     if device is None:
+        dtype = torch.float64 if key in batch.program.rule.wide_state else dtype
         made = [torch.tensor(value, dtype=dtype, device="cpu") for value in values]
     else:
         column = torch.tensor(values, dtype=torch.float64, device="cpu").to(dtype)

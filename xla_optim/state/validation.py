@@ -19,7 +19,7 @@ def check(program: Program, member: Member) -> None:
     for key in program.initial:
         if state.get(key) is None:
             state.pop(key, None)
-    program.rule._repair(state, program.initial)
+    program.rule.repair(state, program.initial)
     for key in filter(state.__contains__, program.initial):
         shape = tuple(state[key].shape) if isinstance(state[key], Tensor) else None
         if key in program.scalars:

@@ -16,11 +16,15 @@ def assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     _settle(params)
 
 
-@contextlib.contextmanager
-def swapped(params: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+def copies(params: Sequence[Tensor]) -> list[Tensor]:
     _settle(params)
     with torch.inference_mode(False):
-        originals = [platform_of(param.device).duplicate(param.detach()) for param in params]
+        return [platform_of(param.device).duplicate(param.detach()) for param in params]
+
+
+@contextlib.contextmanager
+def swapped(params: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+    originals = copies(params)
     try:
         assign(params, values)
         yield

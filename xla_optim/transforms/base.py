@@ -25,6 +25,7 @@ class Trace:
     raw_grad: Value  # As it is in memory.
     index: Value
     effective_dtype: torch.dtype  # The dtype whose training these options follow.
+    has_wide_state: bool  # Whether the rule wants some state wider than the parameter.
     storage: dict[str, torch.dtype] = field(default_factory=dict)
     reports: dict[str, Value] = field(default_factory=dict)
     hints: dict[str, Value] = field(default_factory=dict)

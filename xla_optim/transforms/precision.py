@@ -31,7 +31,12 @@ class Precision(Transform):
     @classmethod
     def applies(cls, trace: Trace) -> bool:
         has_master = trace.options["master_weights"] and trace.is_narrow
-        return bool(has_master) or trace.options["state_dtype"] not in (None, trace.param_dtype)
+        dtype = trace.options["state_dtype"]
+        return (
+            bool(has_master)
+            or dtype not in (None, trace.param_dtype)
+            or (bool(dtype) and trace.has_wide_state)
+        )
 
     def init(self, param: Value) -> NewState:
         state = dict(self.inner.init(param))

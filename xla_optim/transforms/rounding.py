@@ -48,7 +48,9 @@ class Rounding(Transform):
 
     def init(self, param: Value) -> NewState:
         state, storage = dict(self.inner.init(param)), self.trace.storage
-        storage.update({key: self._state_dtype for key, x in state.items() if is_tensor(x)})
+        storage.update(
+            {k: storage.get(k, self._state_dtype) for k, x in state.items() if is_tensor(x)}
+        )
         own: dict[str, Value | float] = {}
         if self._param_mode == "kahan":
             own[COMPENSATION] = ops.zeros_like(param)
@@ -67,11 +69,12 @@ class Rounding(Transform):
         param, new = self.inner.update(param, grad, state)
         if ROUNDING_STEP in state:
             step = state[ROUNDING_STEP]
-            moments = [key for key, x in new.items() if is_tensor(x) and self._noisy_state]
+            storage = self.trace.storage
+            moments = [key for key in new if key in storage and storage[key].itemsize < 4]
             for stream, key in enumerate(moments, start=1):
                 dims = new[key].node.dims
                 bits = _random_bits(index if dims == index.node.dims else iota(dims), step)
-                new[key] = _stochastic(new[key], self._state_dtype, _stream(bits, stream))
+                new[key] = _stochastic(new[key], storage[key], _stream(bits, stream))
             if self._param_mode == "stochastic":
                 param = _stochastic(param, dtype, _stream(_random_bits(index, step), 0))
             new[ROUNDING_STEP] = step + 1

@@ -11,6 +11,7 @@ os.environ["XLA_FLAGS"] = (
     f"--xla_dump_to={FOLDER}/hlo --xla_dump_hlo_as_text --xla_cpu_enable_fast_math=false"
 )
 
+import pytest  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed.checkpoint as dcp  # noqa: E402
 import torch_xla  # noqa: E402
@@ -143,6 +144,47 @@ def fsdp_v2():
     assert_same(ours, reference, rtol=1e-4)
 
 
+def sharded_state():
+    shapes = [(8, 12), (6, 8), (3, 5), (4,)]
+    options = {"master_weights": True, "ema_decay": 0.9, "max_grad_norm": 1.0, "lr": 0.01}
+
+    def build():
+        params = [
+            x.detach().to("xla").requires_grad_() for x in make_params(shapes, dtype=torch.bfloat16)
+        ]
+        return xla_optim.AdamW(params, **options)
+
+    def check(optimizer):
+        torch_xla.sync(wait=True)
+        for param, share in zip(params_of(optimizer), (4, 4, 1, 4), strict=True):
+            assert "devices=" not in spec_of(param)
+            for key in ("exp_avg", "exp_avg_sq", "master_weight", "ema"):
+                state = optimizer.state[param][key]
+                if share == 1:
+                    assert "devices=" not in spec_of(state)
+                else:
+                    sizes = [x.data.numel() for x in xs.XLAShardedTensor(state).local_shards]
+                    assert sizes == [param.numel() // share] * 4, (key, sizes)
+
+    whole, ours, late, loaded = train(build(), 4), build(), train(build(), 1), build()
+    for optimizer in (ours, late, loaded):
+        optimizer.shard_state(LINE, "x")
+    ours.init_state()
+    check(ours)
+    with xla_counts() as counts:
+        train(ours, 4)
+    assert (counts.compiles, counts.host_reads) == (1, 0), counts
+    loaded.load_state_dict(whole.state_dict())
+    with ours.averaged():
+        sync()
+    for optimizer in (ours, train(late, 3, start=1), loaded):
+        check(optimizer)
+    assert_same(ours, whole, rtol=2**-7)
+    assert_same(late, whole, rtol=2**-7)
+    with pytest.raises(ValueError, match=r"no axis 'data'. It has \('x', 'y'\)"):
+        ours.shard_state(LINE, "data")
+
+
 def checkpoints():
     # torch_xla's planner cannot save a partly replicated parameter.
     SPECS[1:3] = [("y", "x"), (("x", "y"), None)]
@@ -203,8 +245,10 @@ def checkpoints():
         assert_same(train_sharded(back, range(2, 4)), train(theirs, 2, start=2), **case.tolerance)
 
 
-for check in {"training": [every_rule, features, fsdp_v2], "checkpoints": [checkpoints]}[
-    sys.argv[1]
-]:
+for check in {
+    "training": [every_rule, features, fsdp_v2],
+    "checkpoints": [checkpoints],
+    "sharded_state": [sharded_state],
+}[sys.argv[1]]:
     check()
 print("passed")

@@ -62,4 +62,4 @@ class TensorRunner(NativeRunner):
         options = settings.fill(self._program.structure, step.numbers[group])
         # Others may change a row whose gradient is zero.
         is_plain_rule = set(self._program.transforms) <= _KEEP_IDLE_ROWS
-        return is_plain_rule and self._program.rule._sparse_update(options) == "rows"
+        return is_plain_rule and self._program.rule.sparse_update(options) == "rows"

@@ -179,6 +179,9 @@ class Lowering:
     def _iota(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         return Lowering(self._builder, self._dtype, shape).element_index([0], False).op
 
+    def _reshape(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
+        return self._op("Reshape", args[0].op, sizes=self._sizes(shape, args[0].stacked))
+
     def _permute(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         lead = args[0].stacked
         order = [0] * lead + [dim + lead for dim in node.attr]
@@ -190,6 +193,14 @@ class Lowering:
     def _reduce(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         (x,) = args
         dims = range(len(x.shape)) if node.attr is None else node.attr
+        if node.op is Op.MAX:  # XLA's own may drop a NaN.
+            axes, op, builder = [dim + x.stacked for dim in dims], self._op, self._builder
+            largest = builder.reduce(x.op, "Max", self._dtype, axes, start=-math.inf)
+            has_nan = builder.reduce(op("Ne", x.op, x.op), "Or", torch.bool, axes)
+            nan = op("Add", largest, self._number(math.nan))
+            return op(
+                "Reshape", op("Select", has_nan, nan, largest), sizes=self._sizes(shape, x.stacked)
+            )
         terms = x.op if node.op is Op.SUM else self._op("Mul", x.op, x.op)
         total = self._builder.reduce(terms, "Add", self._dtype, [d + x.stacked for d in dims])
         total = self._op("Reshape", total, sizes=self._sizes(shape, x.stacked))
@@ -251,6 +262,8 @@ _ELEMENTWISE: dict[Op, Any] = {
 }
 _SHAPED: dict[Op, Callable[..., XlaOp]] = {
     Op.IOTA: Lowering._iota,
+    Op.MAX: Lowering._reduce,
+    Op.RESHAPE: Lowering._reshape,
     Op.PERMUTE: Lowering._permute,
     Op.SUM: Lowering._reduce,
     Op.NORM: Lowering._reduce,

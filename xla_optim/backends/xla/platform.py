@@ -36,7 +36,10 @@ class XlaPlatform(Platform):
                 f"XLA does not support sparse gradients, and {label} has one. Build the "
                 "embedding with sparse=False."
             )
-        wide = [key for key, dtype in program.storage.items() if dtype is torch.float32]
+        asked = program.storage.keys() - program.rule.wide_state
+        wide = [
+            key for key, dtype in program.storage.items() if key in asked and dtype is torch.float32
+        ]
         if wide and program.param_dtype.itemsize < 4 and xla_runtime.narrows_float32():
             raise ValueError(
                 f"The options ask for {wide[-1]!r} in float32, which XLA_USE_BF16 or "
@@ -75,8 +78,16 @@ class XlaPlatform(Platform):
             return tensor
         return tensor.detach().cpu().to(dtype)
 
-    def place(self, draft: Tensor, param: Tensor) -> Tensor:
-        return draft if is_xla(draft) else spmd.upload_like(draft, param)
+    def sharding_over(self, mesh: Any, axis: Any) -> spmd.AxisSharding:
+        if not spmd.is_on():
+            raise RuntimeError("shard_state needs SPMD: call torch_xla.runtime.use_spmd() first")
+        return spmd.AxisSharding(mesh, axis)
+
+    def place(self, draft: Tensor, param: Tensor, sharding: spmd.AxisSharding | None) -> Tensor:
+        if sharding is None or spmd.is_sharded(param):
+            return draft if is_xla(draft) else spmd.upload_like(draft, param)
+        self.settle([param, draft])
+        return sharding.apply(draft, param)
 
     def place_scalars(self, batch: Batch, column: Tensor) -> list[Tensor]:
         return state.upload_scalars(batch, column)

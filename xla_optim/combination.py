@@ -1,0 +1,121 @@
+"""Several optimizers as one: one update, one norm, one decision to skip and one state dict."""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from xla_optim import options
+from xla_optim.conversion import convert
+from xla_optim.engine.groups import entries
+from xla_optim.optimizer import Optimizer
+from xla_optim.rule import Rule
+
+
+def combine(
+    *optimizers: torch.optim.Optimizer,
+    max_grad_norm: float | None = None,
+    grad_norm_type: float | None = None,
+    skip_nonfinite: bool | None = None,
+) -> Optimizer:
+    """One optimizer with the groups and the state of these, in this order.
+
+    An option that is left out is taken from those that have it. torch.optim's are converted.
+    """
+    members = [
+        member
+        for optimizer in map(convert, optimizers)
+        for member in (optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer])
+    ]
+    if not members:
+        raise ValueError("combine() needs at least one optimizer")
+    owners: dict[int, int] = {}
+    for number, member in enumerate(members):
+        for entry in entries(member.param_groups):
+            if owners.setdefault(id(entry.param), number) != number:
+                raise ValueError(
+                    f"The {entry.label} of optimizer {number} is also in optimizer "
+                    f"{owners[id(entry.param)]}, so it would be updated twice"
+                )
+    groups = [group for member in members for group in member.param_groups]
+    given = {
+        "max_grad_norm": max_grad_norm,
+        "grad_norm_type": grad_norm_type,
+        "skip_nonfinite": skip_nonfinite,
+    }
+    shared: dict[str, Any] = {}
+    for name, value in given.items():
+        values = [value] * (value is not None) + [
+            g[name] for g in groups if options.is_set(g, name)
+        ]
+        options.check_agreement([{name: each} for each in values])
+        shared |= {name: values[0]} if values else {}
+    options.check_group({}, shared, 0, ())
+    for member in members:
+        for index, group in enumerate(member.param_groups):
+            member._xla_optim_stepper.recipe.check_group(group | shared, index)
+    for group in groups:
+        group.update(shared)
+    return Combined(members, shared)
+
+
+class Combined(Optimizer):
+    """What `combine` returns. It shares its groups and its state with its `optimizers`."""
+
+    rule = Rule()
+
+    def __init__(self, optimizers: list[Optimizer], shared: dict[str, Any]) -> None:
+        self.optimizers = optimizers
+        # Schedulers look here for what every group has.
+        first, *others = (optimizer.defaults for optimizer in optimizers)
+        common = {name: x for name, x in first.items() if all(name in other for other in others)}
+        if not all(other.get("fused") for other in others):
+            common.pop("fused", None)
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._is_complete = False
+        super().__init__(groups, common | shared)
+        self.state = defaultdict(dict)
+        for optimizer in optimizers:
+            self.state.update(optimizer.state)
+        self._link()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._is_complete:
+            raise RuntimeError(_ADD_FIRST)
+        self.param_groups.append(param_group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "optimizers": self.optimizers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._link()
+
+    def __getattr__(self, name: str) -> Any:
+        """`train` and `eval` exist if a member has them, which is how frameworks decide."""
+        members = vars(self).get("optimizers", ()) if name in ("train", "eval") else ()
+        if methods := [getattr(member, name) for member in members if hasattr(member, name)]:
+            return functools.partial(_call_all, methods)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _link(self) -> None:
+        """Loading replaces the groups and the state, and the members must follow."""
+        stepper = self._xla_optim_stepper
+        stepper.members = []
+        for member in self.optimizers:
+            own, start = member._xla_optim_stepper, len(stepper.members)
+            stepper.members += [own.recipe] * len(member.param_groups)
+            stepper.wrapper = stepper.wrapper or own.wrapper
+            stepper.state_sharding = stepper.state_sharding or own.state_sharding
+            member.param_groups[:] = self.param_groups[start : len(stepper.members)]
+            member.state, own.closed = self.state, _ADD_FIRST
+        self._is_complete = True
+
+
+_ADD_FIRST = "A combined optimizer takes no more groups. Add them to a member before combine()."
+
+
+def _call_all(methods: list[Any]) -> None:
+    for method in methods:
+        method()

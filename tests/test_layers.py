@@ -25,12 +25,14 @@ LAYERS = [
     "optimizers",
     "conversion combination",
     "__init__",
-    "profiler bench",
+    "profiler",
+    "replay",
+    "bench",
     "cli __main__",
 ]
 RANKS = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}
 # Followed on first use, or by the type checker alone.
-LAZY = {("__init__", "profiler")}
+LAZY = {("__init__", "profiler"), ("__init__", "replay")}
 
 
 def modules():

@@ -31,6 +31,7 @@ from xla_optim.shim import skip_meta_reference
 
 if TYPE_CHECKING:
     from xla_optim.profiler import profile, watch
+    from xla_optim.replay import capture
 
 __all__ = [
     "ASGD",
@@ -56,6 +57,7 @@ __all__ = [
     "State",
     "TransformersAdafactor",
     "Value",
+    "capture",
     "combine",
     "convert",
     "ops",
@@ -73,8 +75,10 @@ if config.watch():
 
 
 def __getattr__(name: str) -> Any:
-    """The profiler is imported on first use."""
-    if name not in ("profile", "watch", "profiler"):
+    """The profiler, and `capture`, which builds on it, are imported on first use."""
+    homes = {"profile": "profiler", "watch": "profiler", "capture": "replay"}
+    if name == "profiler":
+        return importlib.import_module("xla_optim.profiler")
+    if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    profiler = importlib.import_module("xla_optim.profiler")
-    return profiler if name == "profiler" else getattr(profiler, name)
+    return getattr(importlib.import_module(f"xla_optim.{homes[name]}"), name)

@@ -29,3 +29,12 @@ def test_ddp_and_fsdp2_on_two_gloo_ranks(tmp_path):
 @pytest.mark.xla
 def test_soak():
     assert "passed" in run_python(JOBS / "soak.py")
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("job", "env"),
+    [("soak", {"XLA_COMPILATION_CACHE_SIZE": "8"}), ("spmd", {"CPU_NUM_DEVICES": "4"})],
+)
+def test_replays(job, env):
+    assert "passed" in run_python(JOBS / "replay.py", job, env=env | QUICK_COMPILE)

@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     [
         ("custom_rule.py", {}),
         pytest.param("plain_loop.py --steps 40", {}, marks=pytest.mark.xla),
+        pytest.param("captured_step.py --steps 60", {}, marks=pytest.mark.xla),
         pytest.param(
             "spmd_transformer.py --steps 10 --layers 1",
             {"CPU_NUM_DEVICES": "4"},

@@ -34,6 +34,7 @@ class _Contender:
             "library": mode.library,
             "optimizer": mode.optimizer,
             "options": mode.options,
+            "wrapper": mode.wrapper,
         }
         reader, writer = os.pipe()
         self._replies = os.fdopen(reader)
@@ -154,6 +155,13 @@ def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
     add("step(): with our shim / with torch's switch", "shim", "torch_switch", "step_ms")
     add("step(): with clipping and skipping / ours", "guarded", "ours", "step_ms")
     add("step(): with ema_decay / ours", "ema", "ours", "step_ms")
+    add(f"host time of the whole step: {library} / captured", "torch", "captured", "host_ms")
+    add(
+        "host time of the whole step: under torch.compile / captured",
+        "compiled",
+        "captured",
+        "host_ms",
+    )
     for key in rows:
         if key != "Adam":
             add(f"step(): {key} / Adam", key, "Adam", "step_ms")

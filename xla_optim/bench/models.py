@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 Shapes = list[tuple[int, ...]]
 
@@ -12,6 +13,40 @@ def reference_model() -> nn.Module:
     widths = [10, *[100] * 99]
     hidden = [layer for width in widths[:-1] for layer in (nn.Linear(width, 100), nn.ReLU())]
     return nn.Sequential(*hidden, nn.Linear(widths[-1], 1))
+
+
+class _Regression(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = reference_model()
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.mse_loss(self.model(inputs), targets)
+
+
+class _SmallGPT2(nn.Module):
+    """GPT-2's twelve blocks, with dropout, at a width of 64."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, 64), nn.Parameter(torch.zeros(16, 64))
+        block = nn.TransformerEncoderLayer(
+            64, 4, 256, 0.1, "gelu", batch_first=True, norm_first=True
+        )
+        self.blocks = nn.TransformerEncoder(block, 12, nn.LayerNorm(64), enable_nested_tensor=False)
+        self.mask: Tensor
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(16))
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        hidden = self.blocks(self.tokens(tokens) + self.positions, self.mask, is_causal=True)
+        return nn.functional.cross_entropy((hidden @ self.tokens.weight.T).transpose(1, 2), targets)
+
+
+# Each returns its loss, and comes with what makes its batches.
+TRAINED: dict[str, tuple[Callable[[], nn.Module], Callable[[], tuple[Tensor, ...]]]] = {
+    "reference": (_Regression, lambda: (torch.randn(1, 10), torch.randn(1, 1))),
+    "small-gpt2": (_SmallGPT2, lambda: (torch.randint(256, (2, 16)), torch.randint(256, (2, 16)))),
+}
 
 
 def _linear(inputs: int, outputs: int) -> Shapes:
@@ -63,4 +98,4 @@ SHAPE_SETS: dict[str, Callable[[], Shapes]] = {
     "resnet50": _resnet50,
     "lora": _lora,
 }
-NAMES = ("reference", *SHAPE_SETS)
+NAMES = (*TRAINED, *SHAPE_SETS)

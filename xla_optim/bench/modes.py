@@ -18,6 +18,7 @@ class Mode:
     optimizer: str = ""
     options: dict[str, Any] = field(default_factory=dict)
     switch: str | None = None  # An environment variable to set.
+    wrapper: str | None = None  # "compile" for the model, or "capture" for the whole step.
 
     def environment(self) -> dict[str, str]:
         """This process's, with only the mode's own switch on."""
@@ -50,6 +51,18 @@ def for_optimizer(name: str, *, extended: bool) -> list[Mode]:
         options = {"max_grad_norm": 1e3, "skip_nonfinite": True}
         modes.append(Mode("guarded", "  with clipping and skipping", "xla_optim", name, options))
         modes.append(Mode("ema", "  with ema_decay", "xla_optim", name, {"ema_decay": 0.999}))
+        modes.append(
+            Mode(
+                "compiled",
+                "  with the model under torch.compile",
+                "xla_optim",
+                name,
+                wrapper="compile",
+            )
+        )
+        modes.append(
+            Mode("captured", "  with xla_optim.capture", "xla_optim", name, wrapper="capture")
+        )
     return modes
 
 

@@ -17,16 +17,26 @@ from torch import Tensor
 from torch_xla.core import xla_model
 from torch_xla.debug import metrics
 
+import xla_optim
 from xla_optim.bench import models
 from xla_optim.compat import xla_runtime
 
 
 class Loop:
-    def __init__(self, model: str, library: str, optimizer: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: str,
+        library: str,
+        optimizer: str,
+        options: dict[str, Any],
+        wrapper: str | None = None,
+    ) -> None:
         torch.manual_seed(0)
         self._device = xla_runtime.default_device()
         self._memory_before = _resident_bytes("VmRSS")
-        self._model = models.reference_model().to(self._device) if model == "reference" else None
+        build, batch = models.TRAINED.get(model, (None, None))
+        self._batch: Callable[[], tuple[Tensor, ...]] = batch or tuple
+        self._model = build().to(self._device) if build else None
         if self._model is not None:
             self._params: list[Tensor] = list(self._model.parameters())
         else:
@@ -35,6 +45,10 @@ class Loop:
             for param in self._params:
                 param.grad = self._random(param.shape)
         self._step = self._make_step(library, optimizer, options)
+        self._forward: Any = self._model
+        if wrapper == "compile":
+            self._forward = torch.compile(self._model, backend="openxla")
+        self._captured = xla_optim.capture(self._whole_step) if wrapper == "capture" else None
         torch_xla.sync()
         metrics.clear_all()
 
@@ -50,7 +64,7 @@ class Loop:
         return {"hardware": xla_runtime.hardware()}
 
     def finish(self, weights_path: str) -> dict[str, Any]:
-        self._backward()
+        self._backward(*self._inputs())
         self._step()
         inputs = xla_runtime.count_graph_inputs(self._params)
         torch_xla.sync(wait=True)
@@ -66,35 +80,53 @@ class Loop:
         return result
 
     def _one_step(self) -> dict[str, float]:
-        executed = _metric("ExecuteTime")[1]
+        executed, inputs = _metric("ExecuteTime")[1], self._inputs()
         start = time.perf_counter()
-        self._backward()
-        traced = time.perf_counter()
-        self._step()
-        stepped = time.perf_counter()
-        torch_xla.sync()
-        synced = time.perf_counter()
+        if self._captured:  # It has no parts to time, and launches itself.
+            self._loss, parts = self._captured(*inputs), {}
+        else:
+            self._backward(*inputs)
+            traced = time.perf_counter()
+            self._step()
+            stepped = time.perf_counter()
+            self._zero_grad()
+            cleared = time.perf_counter()
+            torch_xla.sync()
+            parts = {"step_ms": stepped - traced, "sync_ms": time.perf_counter() - cleared}
+            parts["step_and_sync_ms"] = sum(parts.values())
+        parts["host_ms"] = time.perf_counter() - start
         xla_model.wait_device_ops()
-        done = time.perf_counter()
-        return {
-            "step_ms": (stepped - traced) * 1e3,
-            "sync_ms": (synced - stepped) * 1e3,
-            "step_and_sync_ms": (synced - traced) * 1e3,
-            "whole_ms": (done - start) * 1e3,
-            "run_ms": (_metric("ExecuteTime")[1] - executed) / 1e6,
-        }
+        parts["whole_ms"] = time.perf_counter() - start
+        run_ms = (_metric("ExecuteTime")[1] - executed) / 1e6
+        return {name: seconds * 1e3 for name, seconds in parts.items()} | {"run_ms": run_ms}
 
-    def _backward(self) -> None:
+    def _inputs(self) -> list[Tensor]:
+        return [tensor.to(self._device) for tensor in self._batch()]
+
+    def _backward(self, *inputs: Tensor) -> None:
         if self._model is not None:
-            self._model.zero_grad()
-            prediction = self._model(self._random((1, 10)))
-            self._loss = torch.nn.functional.mse_loss(prediction, self._random((1, 1)))
+            if self._optimizer is None:
+                self._model.zero_grad()
+            self._loss = self._forward(*inputs)
             self._loss.backward()
+
+    def _zero_grad(self) -> None:
+        """Without an optimizer the gradients stay, or the backward pass would not run."""
+        if self._model is not None and self._optimizer is not None:
+            self._optimizer.zero_grad()
+
+    def _whole_step(self, *inputs: Tensor) -> Tensor:
+        loss: Tensor = self._forward(*inputs)
+        loss.backward()
+        self._step()
+        self._zero_grad()
+        return loss.detach()
 
     def _random(self, shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape).to(self._device)
 
     def _make_step(self, library: str, name: str, options: dict[str, Any]) -> Callable[[], object]:
+        self._optimizer: torch.optim.Optimizer | None = None
         if library == "none":
             return lambda: None
         module = {"torch": "torch.optim", "syncfree": "torch_xla.amp.syncfree"}.get(
@@ -102,7 +134,7 @@ class Loop:
         )
         kind = getattr(importlib.import_module(module), name)
         params = [param for param in self._params if name != "Muon" or param.ndim == 2]
-        optimizer = kind(params, **options)
+        optimizer = self._optimizer = kind(params, **options)
         getattr(optimizer, "train", lambda: None)()
         if library != "syncfree":
             return lambda: optimizer.step()

@@ -12,6 +12,7 @@ from xla_optim.compat import xla_runtime
 _COLUMNS = (
     ("step() ms", "step_ms", ".2f"),
     ("sync() ms", "sync_ms", ".2f"),
+    ("host ms", "host_ms", ".1f"),
     ("run ms", "run_ms", ".1f"),
     ("whole ms", "whole_ms", ".1f"),
     ("compiles", "compiles", "d"),
@@ -22,7 +23,7 @@ _COLUMNS = (
     ("weight diff", "weight_difference", ".0e"),
 )
 _LEGEND = """\
-run: the compiled program. whole: forward, backward, step(), sync() and the wait for the device.
+host: forward, backward, step() and sync(). run: the compiled program. whole: until it is done.
 Times are medians per step. Counts cover the run. weight diff: the largest, against torch.optim."""
 
 
@@ -52,7 +53,9 @@ def run(args: argparse.Namespace) -> int:
     if args.optimizer == "all":
         chosen = modes.all_of_ours()
     else:
-        chosen = modes.for_optimizer(args.optimizer, extended=is_reference and not args.quick)
+        chosen = modes.for_optimizer(
+            args.optimizer, extended=args.model in models.TRAINED and not args.quick
+        )
     if args.quick:
         chosen = [mode for mode in chosen if mode.library != "none"]
     turns = 3 if args.quick else 12 if is_reference else 5

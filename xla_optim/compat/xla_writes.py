@@ -85,6 +85,17 @@ class ParamList:
         return [(p.shape, p.dtype, storage_id(p)) for p in self.params]
 
 
+def without_wrappers() -> Any:
+    """A context in which results are bare XLA tensors, which cost half as much."""
+    return torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE)
+
+
+def wrap(bare: Tensor) -> Tensor:
+    """An ordinary tensor with this value."""
+    wrapped: Tensor = torch._to_functional_tensor(bare)
+    return wrapped
+
+
 def record(name: str, computation: Any, inputs: list[Tensor]) -> list[Tensor]:
     """Record one IR node, whose results `commit` stores.
 
@@ -92,19 +103,16 @@ def record(name: str, computation: Any, inputs: list[Tensor]) -> list[Tensor]:
     and XLA pairs donated inputs with outputs in order, so any other order copies every tensor.
     """
     inputs = current(inputs)
-    # Without the Functionalize key the results are bare XLA tensors, which cost half as much.
-    with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
+    with without_wrappers():
         return list(bindings()._xla_user_computation(name, inputs[::-1], computation))
 
 
-def commit(params: ParamList, state: list[Tensor], results: list[Tensor]) -> None:
+def commit(params: ParamList | None, state: list[Tensor], results: list[Tensor]) -> None:
     """The results take over the buffers of `params` and `state`. It is safe to repeat."""
-    count = len(params.params)
-    with (
-        torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-    ):
-        params.overwrite(results[:count])
+    count = len(results) - len(state)
+    with without_wrappers(), torch._C._AutoDispatchBelowADInplaceOrView():
+        if params is not None:
+            params.overwrite(results[:count])
         _replace(state, results[count:])
 
 

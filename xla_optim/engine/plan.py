@@ -12,8 +12,9 @@ from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.choice import BACKENDS
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.backends.protocol import Runner
-from xla_optim.ir.graph import Node, Total, schedule
+from xla_optim.ir.graph import Node, Total
 from xla_optim.ir.primitives import Op
+from xla_optim.state.shared import COUNTERS
 
 
 class Plan:
@@ -28,7 +29,7 @@ class Plan:
             if (own := [batch for batch in batches if batch.backend == name])
             for runner in backend.runners(own, step, compiling=compiling)
         ]
-        self._compiling = compiling
+        self._compiling, self.round_count = compiling, len(rounds)
         devices = {batch.device for batch in self.batches}
         self.is_on_cuda = any(device.type == "cuda" for device in devices)
         self.device = lead_device(devices or [torch.device("cpu")])
@@ -39,7 +40,7 @@ class Plan:
         self._dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
         # All programs report the same.
         self._reports: dict[str, Node] = programs[0].expanded.reports if programs else {}
-        self.facts_read = {n.attr for n in schedule(self._reports.values()) if n.op is Op.FACT}
+        self.counters = [name for name in self._reports if name in COUNTERS]
 
     def fits(self, step: Step) -> bool:
         try:

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,10 +23,13 @@ from xla_optim.ir.graph import Level
 from xla_optim.ir.settings import Settings
 from xla_optim.state import counts
 from xla_optim.state.placement import States, store
-from xla_optim.state.shared import COUNTERS, Shared
+from xla_optim.state.shared import Shared
 
 # For gradients that come and go in a pattern.
 KEPT_PLANS = 8
+
+Interceptor: TypeAlias = Callable[[Any, Callable[..., Any]], Any]
+INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 _AS_IT_IS = contextlib.nullcontext()
 _grad_of = operator.attrgetter("grad")
@@ -61,22 +65,56 @@ class Stepper:
         return self.members or [self.recipe] * len(groups)
 
     def step(
-        self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
+        self,
+        groups: Groups,
+        state: States,
+        given: Mapping[str, Tensor],
+        before_launch: Callable[[Plan, Step], None] | None = None,
+        *,
+        compiling: bool,
     ) -> list[Any]:
         """Update the parameters. Under torch.compile, returns the part left for dynamo."""
         plan, step = self.begin(groups, state, given, compiling=compiling)
         with plan.launching():
             step.facts.update({name: plan.here(tensor) for name, tensor in given.items()})
-            counted = plan.facts_read.intersection(COUNTERS)
-            step.facts.update({name: self.shared.counter(name, plan.device) for name in counted})
-            self.reports = plan.run(step)
-            overwrite = platform_of(plan.device).overwrite
-            for name in counted:
-                self.shared.counters[name] = overwrite(step.facts[name], self.reports.pop(name))
+            step.facts.update({x: self.shared.counter(x, plan.device) for x in plan.counters})
+            if before_launch:
+                before_launch(plan, step)
+            self.finish(plan, step, plan.run(step))
+        return step.deferred
+
+    def finish(self, plan: Plan, step: Step, reports: dict[str, Tensor]) -> None:
+        counters, overwrite = self.shared.counters, platform_of(plan.device).overwrite
+        counters.update(
+            {name: overwrite(counters[name], reports.pop(name)) for name in plan.counters}
+        )
+        self.reports = reports
         self._steps += 1
         if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
             counts.widen_on_device(plan.batches, step)
-        return step.deferred
+
+    def signature_of(self, plan: Plan) -> Any:
+        return next(signature for signature, kept in self._plans if kept is plan)
+
+    def resume(
+        self, plan: Plan, signature: Any, groups: Groups, state: States, grads: Sequence[Any]
+    ) -> Step | None:
+        """For a replay, whose gradients are not made yet: the step, if the plan still fits."""
+        params = self._read_params(groups)
+        if self.refusal or not any(kept is plan for _, kept in self._plans):
+            return None
+        options.check_agreement(groups)
+        read = self.read(groups)
+        step = Step(grads, list(map(state.get, params)), [own.numbers for own in read])
+        is_same = signature[1] == _structure(groups, read)
+        return step if is_same and plan.fits(step) else None
+
+    def _read_params(self, groups: Groups) -> list[Tensor]:
+        # `map` and `chain` loop in C, which is a measurable part of the step.
+        params = list(itertools.chain.from_iterable([group["params"] for group in groups]))
+        if len(params) != len(self._params) or any(map(operator.is_not, params, self._params)):
+            self._plans, self._params = [], params
+        return params
 
     def begin(
         self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
@@ -88,19 +126,11 @@ class Stepper:
             if not (isinstance(tensor, Tensor) and tensor.numel() == 1):
                 raise ValueError(f"{name} must be a tensor with one element, not {tensor!r}")
         options.check_agreement(groups)
-        # `map` and `chain` loop in C, which is a measurable part of the step.
-        params = list(itertools.chain.from_iterable([group["params"] for group in groups]))
-        if len(params) != len(self._params) or any(map(operator.is_not, params, self._params)):
-            self._plans, self._params = [], params
+        params = self._read_params(groups)
         read = self.read(groups)
         grads, numbers = list(map(_grad_of, params)), [own.numbers for own in read]
         step = Step(grads, list(map(state.get, params)), numbers)
-        signature = (
-            list(map(type, grads)),
-            [len(group["params"]) for group in groups],
-            [own.structure for own in read],
-            (tuple(given), compiling, config.backend()),
-        )
+        signature = (list(map(type, grads)), _structure(groups, read), tuple(given), compiling)
         plan = next((plan for planned_for, plan in self._plans if planned_for == signature), None)
         others = [item for item in self._plans if item[1] is not plan]
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
@@ -195,6 +225,20 @@ class Stepper:
             raise RuntimeError(
                 f"A CUDA graph is capturing {self.recipe.owner}.step(), which needs capturable=True"
             )
+
+
+def _structure(groups: Groups, read: Sequence[Settings]) -> object:
+    return [len(x["params"]) for x in groups], [own.structure for own in read], config.backend()
+
+
+@contextlib.contextmanager
+def intercepted(interceptor: Interceptor) -> Iterator[None]:
+    """Hands this thread's updates to `interceptor(optimizer, update)`, for `capture`."""
+    token = INTERCEPTOR.set(interceptor)
+    try:
+        yield
+    finally:
+        INTERCEPTOR.reset(token)
 
 
 def _facts(chosen: Sequence[tuple[Entry, Any]], given: frozenset[str]) -> Facts:

@@ -90,7 +90,7 @@ class XlaRunner(Runner):
         # XLA pairs donated inputs with outputs in order, and outputs are in order of creation.
         members = [member for batch in batches for member in batch.members]
         members.sort(key=lambda member: xla_runtime.tensor_id(member.param))
-        self._params = [member.param for member in members]
+        self.params = [member.param for member in members]
         self._positions = [member.position for member in members]
         self._writes_grads = batches[0].program.writes_grad
         self._columns = [(batch, key) for batch in batches for key in _keys_on_device(batch)]
@@ -103,7 +103,7 @@ class XlaRunner(Runner):
             for depth, phase in batch.program.expanded.measures.items():
                 measured[depth] += [] if batch.is_repeat else [(batch, phase)]
         self._measures = {d: self._call(step, own, refs) for d, own in measured.items() if own}
-        self._writer = xla_writes.ParamList(self._params)
+        self._writer = xla_writes.ParamList(self.params)
         self._grad_dtypes = [step.all_grads[position].dtype for position in self._positions]
         self._storages = {*self._writer.addresses, *self._layout.addresses}
         xla_writes.keep_whole(self._storages)
@@ -126,12 +126,23 @@ class XlaRunner(Runner):
     def prepare(self, step: Step) -> Prepared:
         return self._prepare(step, self._update)
 
+    def prepare_measure(self, step: Step, depth: int) -> Prepared:
+        return self._prepare(step, self._measures[depth])
+
+    def state(self, step: Step) -> list[Tensor]:
+        """The device tensors that hold the state."""
+        tensors: list[Tensor] = self._find(step)[0]
+        return tensors[len(self.params) : self._first_grad]
+
+    def upload(self, prepared: Prepared) -> Tensor:
+        return xla_runtime.upload(prepared.vector, self._device)
+
     def launch(self, step: Step, prepared: Prepared) -> None:
         prepared.results = self._record(step, self._update, prepared)
 
     def commit(self, step: Step, prepared: Prepared) -> None:
         tensors, used_rows = self._find(step)
-        written = tensors[len(self._params) : None if self._writes_grads else self._first_grad]
+        written = tensors[len(self.params) : len(prepared.results)]
         xla_writes.commit(self._writer, written, prepared.results)
         for share, values, (_, agree) in zip(
             self._update.shares, prepared.values, prepared.layout, strict=True
@@ -150,7 +161,7 @@ class XlaRunner(Runner):
             if found is None:
                 return None
             grads = map(step.all_grads.__getitem__, self._positions)
-            step.found[self] = [*self._params, *found[0], *grads], found[1]
+            step.found[self] = [*self.params, *found[0], *grads], found[1]
         return step.found[self]
 
     def _prepare(self, step: Step, call: _Call) -> Prepared:
@@ -180,7 +191,12 @@ class XlaRunner(Runner):
         ]
         key = (prepared.layout, *[(number.dtype, number.shape) for number in extra])
         if len(prepared.vector):
-            extra.append(xla_runtime.upload(prepared.vector, self._device))
+            extra.append(self.upload(prepared))
+            if step.uploads is not None:
+                depth = next((d for d, own in self._measures.items() if own is call), None)
+                step.uploads.append((self, depth, extra[-1]))
+        if call.writes:
+            step.found[self, "layout"] = prepared.layout
         if key not in call.computations:
             blueprint = self._blueprint(call, prepared, tensors, extra)
             call.computations[key] = computation.computation(blueprint)
@@ -219,7 +235,7 @@ class XlaRunner(Runner):
         return on_device
 
     def _lay_out(self, batches: list[Batch]) -> dict[Batch, tuple[MemberRefs, ...]]:
-        input_of = {id(param): index for index, param in enumerate(self._params)}
+        input_of = {id(param): index for index, param in enumerate(self.params)}
         remaining, refs = iter(self._layout.refs), {}
         for batch in batches:
             program, count = batch.program, len(batch.members)
@@ -254,7 +270,7 @@ class XlaRunner(Runner):
             for member in members:
                 own = itertools.compress((*member.inputs, *member.scalars), is_read)
                 used.update(ref.input for ref in own)
-        everything = range(self._first_grad + len(self._params))
+        everything = range(self._first_grad + len(self.params))
         return _Call(shares, list(everything) if writes else sorted(used), writes)
 
     def _count_packs(self, members: tuple[MemberRefs, ...]) -> tuple[int, ...] | None:

@@ -44,5 +44,7 @@ _BY_HARDWARE = {
 
 def current() -> Tuning:
     tuning = _BY_HARDWARE.get(xla_runtime.hardware(), Tuning())
+    if xla_runtime.narrows_float32():  # Then float64 is narrowed too.
+        tuning = tuning._replace(sums_wide=False)
     # Matrices that are sharded differently would have to be moved together.
     return tuning._replace(batched_elements=0) if spmd.is_on() else tuning

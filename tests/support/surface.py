@@ -32,6 +32,7 @@ def describe(*, inherited=False):
         **_report_fields(),
     }
     callables = {name: getattr(xla_optim, name) for name in xla_optim.__all__ if name != "ops"}
+    callables = {name: x for name, x in callables.items() if not typing.get_origin(x)}
     callables |= {f"ops.{name}": getattr(ops, name) for name in ops.__all__}
     for name, instance in _instances().items():
         names[name] = _members(instance, inherited)

@@ -57,7 +57,7 @@ def _everything(device: torch.device) -> tuple[list[Tensor], list[nn.Module], li
         x for x in tensors if is_plain(x) and xla_runtime.is_functional(x) and x.device == device
     ]
     return (
-        here,
+        sorted(here, key=id),  # The collector's order changes between calls.
         [x for x in modules if "_modules" in vars(x)],
         [x for x in optimizers if "param_groups" in vars(x)],
     )

@@ -1,5 +1,6 @@
 """Tells a program's 0-d tensors from the Python numbers that have the same value."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Container
 
@@ -17,9 +18,10 @@ class SharedScalars:
         scalars = [x for x in scalars if not xla_runtime.is_pending([x])]
         self._by_buffer: dict[int, dict[int, Tensor]] = defaultdict(dict)
         for scalar in scalars:
-            scalar.detach().logical_not()  # Only its first use leaves its id.
-        for scalar, buffer in zip(scalars, xla_graphs.buffers(scalars), strict=True):
-            self._by_buffer[buffer][xla_runtime.tensor_id(scalar)] = scalar
+            with contextlib.suppress(RuntimeError):  # Garbage, whose buffer has been donated.
+                (buffer,) = xla_graphs.buffers([scalar])
+                scalar.detach().logical_not()  # Only its first use leaves its id.
+                self._by_buffer[buffer][xla_runtime.tensor_id(scalar)] = scalar
 
     def check(self, inputs: list[tuple[int | None, Tensor]], known: Container[int]) -> None:
         """Raises if an input could be either, after seeing to it that the next call is clear."""

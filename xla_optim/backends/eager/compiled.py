@@ -52,5 +52,6 @@ def finish(works: list[Work]) -> None:
                 grad, first_index = work.grads[place], work.first_indices[place]
                 inputs = [targets[0], grad, *targets[1:]]
                 results = compute(work.code, work.dtype, inputs, first_index, coefficients)
-                for target, result in zip([*targets, grad], results, strict=False):
+                # Dynamo takes any `strict` for True.
+                for target, result in zip([*targets, grad][: len(results)], results, strict=True):
                     as_real(target).copy_(result)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from xla_optim.backends.xla import tuning
 from xla_optim.compat.xla_builder import Builder, XlaOp
 from xla_optim.ir.graph import Kind, Node
 from xla_optim.ir.interpreter import SEED_STRIDE, SEEDS, torch_dtype
@@ -210,7 +211,8 @@ class Lowering:
         op, builder, narrow = self._op, self._builder, node.attr
         stacked = any(arg.stacked for arg in args)
         # Products of 16-bit numbers are exact in float32, where they are summed.
-        operand_dtype = narrow if narrow in (torch.bfloat16, torch.float16) else self._dtype
+        is_mixed = narrow in (torch.bfloat16, torch.float16) and tuning.current().has_mixed_products
+        operand_dtype = narrow if is_mixed else self._dtype
         operands = []
         for x in args if node.op is Op.MATMUL else args[1:3]:
             own = (*shape[:-2], *x.shape[-2:])

@@ -26,6 +26,8 @@ class Tuning(NamedTuple):
     joins_flat: bool = False
     # Whether a norm is summed in float64, where that is cheaper than a second, scaled sum.
     sums_wide: bool = False
+    # Whether a product may take 16-bit operands and give float32.
+    has_mixed_products: bool = True
     # With more operands than this, a kernel takes its conditions as the bits of one.
     most_operands: float = math.inf
     # Equal matrices are multiplied together, up to so many elements.
@@ -38,7 +40,7 @@ _BY_HARDWARE = {
     # It merges such kernels into one launch, but not the slices of a stack.
     "CUDA": Tuning(in_place_above=0),
     # LLVM unrolls a concatenation of matrices with short rows, and takes seconds for each.
-    "CPU": Tuning(joins_flat=True, sums_wide=True),
+    "CPU": Tuning(joins_flat=True, sums_wide=True, has_mixed_products=False),
 }
 
 

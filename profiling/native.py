@@ -6,6 +6,7 @@
 import argparse
 import ctypes
 import functools
+import importlib
 import statistics
 import subprocess
 import sys
@@ -26,6 +27,8 @@ SETS = {
 }
 WITH_REDUCTIONS = ("Adafactor", "TransformersAdafactor", "Muon", "LAMB")
 OPTIONS = {"SGD": {"momentum": 0.9}}
+# For what torch lacks.
+PEERS = {"TransformersAdafactor": ("transformers", "Adafactor"), "LAMB": ("timm.optim", "Lamb")}
 
 # Reads a gradient, and reads and writes the other arrays, with next to no arithmetic.
 STREAM = """
@@ -59,20 +62,24 @@ def streaming_step(elements, arrays, device):
     return step
 
 
+def parameters(shapes, device, dtype=torch.float32):
+    torch.manual_seed(0)
+    params = [torch.randn(x, device=device, dtype=dtype, requires_grad=True) for x in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return params
+
+
 def contenders(name, shapes, device):
     def build(kind, **flags):
-        torch.manual_seed(0)
-        chosen = [shape for shape in shapes if name != "Muon" or len(shape) == 2]
-        params = [torch.randn(shape, device=device, requires_grad=True) for shape in chosen]
-        for param in params:
-            param.grad = torch.randn_like(param)
+        params = parameters([x for x in shapes if name != "Muon" or len(x) == 2], device)
         optimizer = kind(params, **OPTIONS.get(name, {}), **flags)
         getattr(optimizer, "train", lambda: None)()
         return optimizer
 
     ours = getattr(xla_optim, name)
     found = {"ours": build(ours), "ours foreach": build(ours, foreach=True)}
-    if device == "cuda" and name not in WITH_REDUCTIONS:
+    if device == "cuda" and name != "Muon":
         found["ours fused"] = build(ours, fused=True)
     if theirs := getattr(torch.optim, name, None):
         defaults = build(theirs).defaults
@@ -80,6 +87,10 @@ def contenders(name, shapes, device):
         for flag in ("foreach", "fused"):
             if flag in defaults and (name, flag, device) != ("Adagrad", "fused", "cuda"):
                 found[f"torch {flag}"] = build(theirs, **{flag: True})
+    if name in PEERS:
+        module, kind = PEERS[name]
+        flags = {"max_grad_norm": None} if name == "LAMB" else {}  # Ours does not clip by default.
+        found[f"other {module}"] = build(getattr(importlib.import_module(module), kind), **flags)
     return found
 
 
@@ -122,7 +133,7 @@ def report(name, shapes, device, rounds):
         arrays = 1 + sum(value.ndim > 0 for value in ours.state[params[0]].values())
         steps["limit"] = streaming_step(sum(map(torch.numel, params)), arrays, device)
     times = median_ms(steps, rounds, device)
-    peers = {key: ms for key, ms in times.items() if key.startswith("torch")}
+    peers = {key: ms for key, ms in times.items() if key.startswith(("torch", "other"))}
     best = min(peers, key=peers.get, default=None)
     memory = functools.partial(extra_mb, device=device)
     cells = [
@@ -145,6 +156,35 @@ def report(name, shapes, device, rounds):
         ),
     ]
     print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def report_features(shapes, device, rounds):
+    def ours(dtype, **options):
+        return xla_optim.AdamW(parameters(shapes, device, dtype), **options).step
+
+    theirs = torch.optim.AdamW(parameters(shapes, device), fused=True)
+
+    def clip_and_step():
+        torch.nn.utils.clip_grad_norm_(theirs.param_groups[0]["params"], 1.0)
+        theirs.step()
+
+    narrow = {
+        "rounding=kahan": {"rounding": "kahan"},
+        "rounding=stochastic": {"rounding": "stochastic"},
+        "master_weights": {"master_weights": True},
+    }
+    steps = {
+        "fused": torch.optim.AdamW(parameters(shapes, device), fused=True).step,
+        "torch clips": clip_and_step,
+        "we clip": ours(torch.float32, max_grad_norm=1.0),
+        **{title: ours(torch.bfloat16, **options) for title, options in narrow.items()},
+    }
+    times = median_ms(steps, rounds, device)
+    ratio = times["torch clips"] / times["we clip"]
+    print(f"\n{ratio:5.2f}x  clip_grad_norm_ and torch's fused AdamW / ours with max_grad_norm")
+    for title in narrow:
+        ratio = times[title] / times["fused"]
+        print(f"{ratio:5.2f}x  our bfloat16 AdamW with {title} / torch's fused float32 AdamW")
 
 
 def main():
@@ -175,7 +215,7 @@ def main():
         "back end",
         "ms",
         "ours / limit",
-        "torch's best / ours",
+        "best peer / ours",
         "foreach: torch / ours",
         "extra MB: ours / our foreach / torch's foreach",
     ]
@@ -183,10 +223,13 @@ def main():
     for key in args.sets:
         print(f"\n{key} set on {hardware}, torch {torch.__version__}\n")
         print("| " + " | ".join(titles) + " |\n" + "|---" * len(titles) + "|")
+        rounds = 21 if key == "large" else 100
         for name in args.names:
             # A CPU takes seconds for one step of Muon's matrix products on the large set.
             if (name, key, args.device) != ("Muon", "large", "cpu"):
-                report(name, SETS[key], args.device, rounds=9 if key == "large" else 60)
+                report(name, SETS[key], args.device, rounds)
+        if "AdamW" in args.names:
+            report_features(SETS[key], args.device, rounds)
     return status
 
 

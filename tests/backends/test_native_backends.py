@@ -26,28 +26,30 @@ LARGE = [(300, 500), (7,), (70001,), (3, 3)]
     ("name", "flags", "backend", "reason"),
     [
         ("AdamW", {}, "aten", "ATen has"),
-        ("AdamW", {"max_grad_norm": 1.0}, "kernel", "element-wise"),
+        ("AdamW", {"max_grad_norm": 1.0}, "kernel", "generated kernel"),
         ("AdamW", {"fused": True, "foreach": True}, "aten", "fused=True"),
         ("AdamW", {"foreach": True}, "foreach", "foreach=True"),
         ("AdamW", {"foreach": True, "fused": False}, "foreach", "foreach=True"),
         ("AdamW", {"foreach": False}, "tensor", "foreach=False"),
         ("AdamW", {"fused": False}, "tensor", "fused=False"),
         ("AdamW", {"differentiable": True}, "tensor", "differentiable"),
-        ("NAdam", {}, "kernel", "element-wise"),
+        ("NAdam", {}, "kernel", "generated kernel"),
         ("NAdam", {"fused": True}, "kernel", "fused=True"),
-        ("LAMB", {}, "foreach", "not element-wise"),
+        ("LAMB", {}, "kernel", "generated kernel"),
+        ("Adafactor", {"fused": True}, "kernel", "fused=True"),
+        ("Muon", {}, "foreach", "multiplies"),
     ],
 )
 def test_flags_choose_the_back_end(name, flags, backend, reason):
-    optimizer = getattr(xla_optim, name)(make_params([(3,), (3,)]), **flags)
+    optimizer = getattr(xla_optim, name)(make_params([(3, 2), (3, 2)]), **flags)
     (choice,) = optimizer.backends()
     assert (choice.group, choice.params, choice.backend) == (0, 2, backend)
     assert reason in choice.reason
 
 
 def test_fused_without_a_fused_path_is_an_error():
-    optimizer = xla_optim.Adafactor(make_params([(3,)]), fused=True)
-    with pytest.raises(RuntimeError, match=r"no fused path.*not element-wise"):
+    optimizer = xla_optim.Muon(make_params([(3, 2)]), fused=True)
+    with pytest.raises(RuntimeError, match=r"no fused path.*multiplies"):
         train(optimizer, 1)
 
 

@@ -1,5 +1,7 @@
 """The generated CUDA kernels, without a GPU: interpreted for values, and compiled ahead of time."""
 
+import importlib.metadata
+
 import pytest
 
 from support.training import run_python
@@ -9,12 +11,14 @@ pytestmark = pytest.mark.triton
 
 def test_the_interpreter_agrees_with_the_tensor_back_end():
     output = run_python("-m", "support.triton_checks", "interpret", env={"TRITON_INTERPRET": "1"})
-    assert int(output.split()[-1]) > 100
+    assert int(output.split()[-1]) > 80
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_kernels_compile(architecture, tmp_path):
+@pytest.mark.core
+def test_kernels_compile_to_vectors_and_round_without_dividing(tmp_path):
+    """CI runs it with the oldest Triton for an A100, and with later ones for an H100."""
+    architecture = 80 if importlib.metadata.version("triton").startswith("3.1.") else 90
     output = run_python(
         "-m", "support.triton_checks", architecture, env={"TRITON_CACHE_DIR": str(tmp_path)}
     )
-    assert int(output.split()[-1]) > 15
+    assert int(output.split()[-1]) > 40

@@ -91,3 +91,21 @@ def test_doctor_warns_of_an_unsafe_switch(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "warning: XLA_DISABLE_FUNCTIONALIZATION" in output
     assert "XLA_DISABLE_FUNCTIONALIZATION=1" in output
+
+
+@pytest.mark.xla
+def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys):
+    from xla_optim.backends.xla.runner import XlaRunner
+    from xla_optim.cli import check
+
+    assert {row.name for row in check.ROWS} == set(xla_optim.optimizers.BY_NAME)
+    monkeypatch.setattr("xla_optim.shim.build", xla_optim.shim.status)
+    monkeypatch.setattr(check, "ROWS", [check.ROWS[4], *check.ROWS[-9:-6], check.ROWS[-1]])
+    assert main(["doctor", "--check"]) == 0
+    rows = [x for x in capsys.readouterr().out.splitlines() if x.startswith(("| AdamW", "| SGD"))]
+    assert [row.split("|")[3].split()[0] for row in rows] == ["xla"] * 5
+
+    monkeypatch.setattr(check, "ROWS", check.ROWS[:1])
+    monkeypatch.setattr(XlaRunner, "commit", lambda *_: None)
+    assert main(["doctor", "--check"]) == 1
+    assert "warning: AdamW on xla: it differs by 1.0e+00" in capsys.readouterr().out

@@ -34,7 +34,7 @@ def test_primitives_match_torchs(backend, mix, monkeypatch):
     params = on(backend, monkeypatch, cases.MATRICES)
     optimizer = optimizer_for(lambda p, g, state, hyper: (mix(ops, p, g, hyper.lr), {}))(params)
     if backend == "kernel" and mix is not elementwise_mix:
-        with pytest.raises(RuntimeError, match="not element-wise"):
+        with pytest.raises(RuntimeError, match="multiplies or transposes"):
             train(optimizer, 1)
         return
     expected = make_params(cases.MATRICES)

@@ -48,3 +48,14 @@ def batched_mix(m, p, g, lr):
     product = (cube.transpose(0, 1).transpose(1, 0) @ other.mT) / over("max", abs(cube), (0, 2))
     narrow = rounded(p, torch.bfloat16) + rounded(g * 1e-5, torch.float16) * 1e5 + m.max(g)
     return over("sum", product - over("mean", other, (1, 2)), (2,)).reshape(p.shape) * lr + narrow
+
+
+def reductions_mix(ops, p, g):
+    """Every reduction, over every choice of three axes."""
+    choices = [None, 0, 1, 2, (0, 1), (0, 2), (1, 2)]
+    kinds = [ops.sum, ops.max, ops.norm]
+    terms = [
+        kinds[i % 3](g, dim) + kinds[(i + 1) % 3](-abs(p), dim) for i, dim in enumerate(choices)
+    ]
+    signs = ops.where(ops.max(g, 2) > 2, p, -p) * ops.sum_all(g * g, "squares") * 1e-4
+    return signs + 1e-3 * (sum(terms[1:], terms[0]) + ops.max(ops.norm(g, 2) + 1, 1))

@@ -1,5 +1,7 @@
 """Run as a program, because Triton decides at import whether it interprets."""
 
+import os
+import re
 import sys
 
 import torch
@@ -9,66 +11,116 @@ from xla_optim import ops
 from xla_optim.backends.fused import kernel, triton_kernel
 
 from support import cases
-from support.rules import elementwise_mix, optimizer_for
+from support.rules import elementwise_mix, optimizer_for, reductions_mix
 from support.training import assert_same, backends_of, make_params, train
 
-SHAPES = [(5, 3), (0,), (1100,), ()]
+SHAPES = [(5, 3), (0,), (1104,), ()]
+# Several tiles along each axis, with and without the aligned path.
+FACTORED = [(40, 72), (19, 70), (70, 3, 5), (1104,), (1, 6), ()]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+GUARDS = {"max_grad_norm": 1.0, "skip_nonfinite": True}
 FEATURES = [
     (cases.Case("AdamW", {"master_weights": True, "max_grad_norm": 1.0}), torch.float16),
     (cases.Case("AdamW", {"rounding": "kahan", "skip_nonfinite": True}), torch.bfloat16),
     (cases.Case("Lion", {"rounding": "stochastic", "capturable": True}), torch.bfloat16),
-    (cases.Case("RAdam", {"capturable": True}), torch.float64),
+    (cases.Case("SGD", {"rounding": "stochastic", "ema_decay": 0.9}), torch.float16),
+    (cases.Case("RAdam", {"capturable": True, **GUARDS}), torch.float64),
+    (cases.Case("Adafactor", {"rounding": "stochastic", **GUARDS}), torch.bfloat16),
+    (cases.Case("TransformersAdafactor", {"beta1": 0.9}), torch.float32),
+    (cases.Case("AdamWScheduleFree", {}), torch.float32),
 ]
+FUSED = [case for case in cases.ALL if case.name != "Muon"]
 
 
 def every_primitive():
-    kind = optimizer_for(lambda p, g, state, hyper: (elementwise_mix(ops, p, g, hyper.lr), {}))
-    return [(kind, dtype) for dtype in DTYPES[:2]]
+    plain = optimizer_for(lambda p, g, state, hyper: (elementwise_mix(ops, p, g, hyper.lr), {}))
+    reducing = optimizer_for(lambda p, g, state, hyper: (reductions_mix(ops, p, g), {}))
+    return [(plain, dtype, SHAPES) for dtype in DTYPES[:2]] + [(reducing, DTYPES[0], [(9, 20, 72)])]
+
+
+def runs_of(table, factored):
+    runs = [
+        (case.ours, dtype, factored if "factor" in case.name else SHAPES) for case, dtype in table
+    ]
+    return runs + every_primitive()
+
+
+def trained(build, dtype, shapes, backend, steps):
+    os.environ["XLA_OPTIM_BACKEND"] = backend
+    optimizer = build(make_params(shapes, dtype=dtype))
+    getattr(optimizer, "train", lambda: None)()
+    assert backends_of(train(optimizer, steps)) == {backend}
+    return optimizer
 
 
 def interpret():
-    import os
-
-    kernel.LAUNCHERS["cpu"] = triton_kernel.Launcher
-    runs = [(case, dtype) for case in cases.ALL if case.elementwise for dtype in DTYPES] + FEATURES
-    runs = [(case.ours, dtype) for case, dtype in runs] + every_primitive()
-    for build, dtype in runs:
-        results = []
-        for backend in ("kernel", "tensor"):
-            os.environ["XLA_OPTIM_BACKEND"] = backend
-            # Over more steps, 16-bit state would amplify a different last bit.
-            results.append(
-                train(build(make_params(SHAPES, dtype=dtype)), 7 if dtype.itemsize > 2 else 1)
-            )
-            assert backends_of(results[-1]) == {backend}
+    table = [(case, torch.float32) for case in FUSED]
+    table += [(case, dtype) for case in FUSED if case in cases.ONE_EACH for dtype in DTYPES[1:]]
+    runs = runs_of(table + FEATURES, FACTORED)
+    for build, dtype, shapes in runs:
+        # Over more steps, 16-bit state would amplify a different last bit.
+        steps = 1 if dtype.itemsize == 2 else 7 if shapes is SHAPES else 2
+        results = [trained(build, dtype, shapes, x, steps) for x in ("kernel", "tensor")]
         assert_same(*results, rtol=max(1e-5, torch.finfo(dtype).eps), atol=1e-5, equal_nan=True)
     return len(runs)
 
 
+class CompilingDriver:
+    """In place of each launch, it compiles the kernel for the launch's own arguments."""
+
+    def __init__(self, architecture):
+        self.architecture, self.ptx = architecture, {}
+        triton.runtime.JITFunction.run = lambda kernel, *args, **_: self.compile(kernel, args)
+
+    def compile(self, kernel, args):
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+
+        is_old = triton.__version__.startswith("3.1.")
+        types, constants = {}, {}
+        for param, arg in zip(kernel.params, args, strict=True):
+            key = param.num if is_old else param.name
+            if param.is_constexpr:
+                constants[key] = arg
+                types |= {} if is_old else {key: "constexpr"}
+            elif isinstance(arg, torch.Tensor):
+                types[key] = f"*{'fp' if arg.is_floating_point() else 'i'}{8 * arg.itemsize}"
+            else:
+                types[key] = "i64"
+        key = (kernel.src, str(types), str(constants))
+        if key not in self.ptx:
+            target = GPUTarget("cuda", self.architecture, 32)
+            built = triton.compile(ASTSource(kernel, types, constants), target=target)
+            assert built.asm["cubin"]
+            self.ptx[key] = built.asm["ptx"]
+        self.last = self.ptx[key]
+
+
 def compile_for(architecture):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+    driver = CompilingDriver(architecture)
+    table = [(case, torch.float32) for case in cases.ONE_EACH if case in FUSED]
+    for run in runs_of(table + FEATURES, [(40, 72)]):
+        trained(*run, "kernel", 1)
 
-    def build(function, types, constants):
-        signature = dict(zip(function.arg_names, types, strict=True))
-        source = ASTSource(function, signature, constants)
-        assert triton.compile(source, target=GPUTarget("cuda", architecture, 32)).asm["cubin"]
+    def update_of(dtype, **options):
+        trained(cases.Case("AdamW", options).ours, dtype, SHAPES, "kernel", 1)
+        return driver.last
 
-    runs = [(case, torch.float32) for case in cases.ONE_EACH if case.elementwise] + FEATURES
-    runs = [(case.ours, dtype) for case, dtype in runs] + every_primitive()
-    for make, dtype in runs:
-        optimizer = train(make(make_params([(2,)], dtype=dtype), foreach=True), 1)
-        function = triton_kernel.load(optimizer._xla_optim_stepper.plan.batches[0].program.expanded)
-        table = "*fp64" if dtype is torch.float64 else "*fp32"
-        build(
-            function, ["*i32", "*i64", "*i64", table, "constexpr"], {"BLOCK": triton_kernel.BLOCK}
-        )
-    build(
-        triton_kernel.address_writer(), ["*i64", *["i64"] * triton_kernel.ADDRESSES_PER_LAUNCH], {}
-    )
-    return len(runs)
+    for dtype in (torch.float32, torch.bfloat16):
+        ptx = update_of(dtype)
+        # A gradient, a weight and two moments, of which a thread has 8 elements each.
+        vectors = 8 * dtype.itemsize // 16
+        assert len(re.findall(r"ld\.global\.v4\.b32", ptx)) == 4 * vectors
+        assert len(re.findall(r"st\.global\.v4\.b32", ptx)) == 3 * vectors
+    divisions = len(re.findall(r"\b(?:div|rcp)\.", ptx))
+    for dtype in DTYPES[2:]:
+        for rounding in ("kahan", "stochastic"):
+            ptx = update_of(dtype, rounding=rounding)
+            assert len(re.findall(r"\b(?:div|rcp)\.", ptx)) == divisions
+            assert "ld.global.v4.b32" in ptx
+    return len(driver.ptx)
 
 
 if __name__ == "__main__":
+    kernel.LAUNCHERS["cpu"] = triton_kernel.Launcher
     print(interpret() if sys.argv[1] == "interpret" else compile_for(int(sys.argv[1])))

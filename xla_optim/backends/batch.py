@@ -21,14 +21,22 @@ class Traits(NamedTuple):
     sparse: bool
     dense: bool  # Whether the parameter and its gradient fill their memory in the same order.
     state_follows: bool  # Whether the state does too.
+    row_major: bool  # False only where a program for one shape meets another order.
+    grad_dtype: torch.dtype
 
     @classmethod
-    def of(cls, param: Tensor, grad: Tensor | None, entries: Sequence[Any]) -> "Traits":
+    def of(
+        cls, program: Program, param: Tensor, grad: Tensor | None, entries: Sequence[Any]
+    ) -> "Traits":
         state = [entry for entry in entries if entry is not None]
         plain = all(is_plain(x) for x in (param, grad, *state) if x is not None)
         sparse = grad is not None and grad.layout is not torch.strided
         dense = not sparse and (not plain or walk_together(param, grad, ()))
-        return cls(plain, sparse, dense, not (plain and dense) or walk_together(param, None, state))
+        follows = not (plain and dense) or walk_together(param, None, state)
+        row_major = not (plain and dense and program.param.dims) or param.is_contiguous()
+        return cls(
+            plain, sparse, dense, follows, row_major, (param if grad is None else grad).dtype
+        )
 
 
 @dataclass(eq=False)

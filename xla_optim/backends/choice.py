@@ -5,7 +5,7 @@ from xla_optim.backends.batch import Batch
 from xla_optim.backends.eager.foreach import ForeachBackend
 from xla_optim.backends.eager.tensor import TensorBackend
 from xla_optim.backends.fused import kernel
-from xla_optim.backends.fused.aten import AtenBackend
+from xla_optim.backends.fused.aten import AtenBackend, takes_narrow_state
 from xla_optim.backends.protocol import Backend
 from xla_optim.backends.xla.runner import XlaBackend
 
@@ -24,7 +24,8 @@ def choose(batch: Batch, *, compiling: bool) -> tuple[str, str]:
     stored_as = batch.program.stored_as
     if not batch.traits.state_follows:
         return "foreach", "the state is laid out unlike its parameter"
-    if any(dtype.to_real() is not stored_as(key) for key, dtype in batch.state_dtypes.items()):
+    differs = any(x.to_real() is not stored_as(key) for key, x in batch.state_dtypes.items())
+    if differs and not (backend == "aten" and takes_narrow_state(batch)):
         return "foreach", "the state has another dtype than the options ask for"
     if backend == "kernel" and (problem := kernel.build(batch)):
         return "foreach" if _obstacle("aten", batch) else "aten", problem
@@ -62,28 +63,36 @@ def _preferred(batch: Batch, compiling: bool) -> tuple[str, str]:
         return "tensor", f"plain torch ops are the safe choice on {device}"
 
     has_aten = not _obstacle("aten", batch)
-    # ATen's kernels need an extra pass to scale gradients.
-    if has_aten and (device == "cuda" or "multiplier" not in batch.program.hints):
+    if has_aten and _fastest_first(batch)[0] == "aten":
         return "aten", "ATen has a fused kernel for this rule"
     if device == "cuda":
         return "foreach", "generated CUDA kernels are untested on a GPU, so need fused=True"
     if problem := _obstacle("kernel", batch):
         return "aten" if has_aten else "foreach", problem
-    return "kernel", "the rule is element-wise"
+    return "kernel", "a generated kernel runs the whole rule"
+
+
+def _fastest_first(batch: Batch) -> tuple[str, str]:
+    """ATen's kernels need extra passes to measure and to scale gradients. For a rule as light as
+    SGD, which has no counts, their time for each tensor shows too.
+    """
+    program = batch.program
+    is_slower = program.measures or "multiplier" in program.hints or not program.scalars
+    return ("kernel", "aten") if is_slower and batch.device.type == "cpu" else ("aten", "kernel")
 
 
 def _fused(batch: Batch) -> tuple[str, str]:
     problems = []
-    for backend in ("aten", "kernel"):
+    for backend in _fastest_first(batch):
         if not (problem := _obstacle(backend, batch)):
             return backend, "fused=True"
         problems.append(problem)
+    # torch accepts these, and transformers passes the flag by default.
     if not batch.traits.plain and batch.program.elementwise and not batch.traits.sparse:
-        # torch accepts this, and transformers passes it by default.
         return "tensor", "fused=True cannot apply to a tensor subclass"
-    if batch.device.type == "meta":
-        return "tensor", "fused=True cannot apply to tensors without data"
     causes = ", and ".join(dict.fromkeys(problems))
+    if batch.device.type not in kernel.LAUNCHERS:
+        return "tensor", f"fused=True cannot apply: {causes}"
     raise RuntimeError(f"fused=True, but there is no fused path: {causes}. Leave `fused` unset.")
 
 

@@ -13,7 +13,7 @@ from xla_optim.backends.eager.listing import run_listing
 from xla_optim.backends.platforms import platform_of
 from xla_optim.backends.protocol import Partials, Runner
 from xla_optim.backends.scalars import ScalarStage, Values
-from xla_optim.compat.tensors import is_plain
+from xla_optim.compat.tensors import as_real, element_index, is_plain
 from xla_optim.ir.graph import Node
 from xla_optim.ir.program import Program
 
@@ -95,3 +95,14 @@ def obstacle_to_lists(batch: Batch) -> str | None:
     if batch.traits.sparse:
         return "the gradients are sparse"
     return None if batch.traits.plain else "the parameters are a tensor subclass"
+
+
+def element_orders(params: list[Tensor], program: Program) -> list[Tensor | None]:
+    """For a layout such as channels_last, the index of the element at each place in memory."""
+    made: dict[object, Tensor] = {}
+    for param in params:
+        layout = (param.shape, param.stride())
+        if program.update.uses_index and not param.is_contiguous() and layout not in made:
+            like = as_real(param.detach())
+            made[layout] = torch.empty_like(like, dtype=torch.int32).copy_(element_index(like, 0))
+    return [made.get((param.shape, param.stride())) for param in params]

@@ -37,6 +37,10 @@ class Platform:
     def needs_integer_counts(self) -> bool:
         return False
 
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether a CUDA graph is being recorded, which rules out copies from the host."""
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     def check(self, program: Program, grad: Tensor | None, label: str) -> None:
         """Raise if the device cannot take this."""
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.platforms import platform_of
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Level, Node, schedule
 from xla_optim.ir.primitives import Op
@@ -185,7 +186,7 @@ class ScalarStage:
         """The wanted values on the device: one row for each member."""
         nodes, count = self._wanted, len(self._batch.members)
         dtype, device = self._program.dtype, self._batch.device
-        if nodes and (self._numbers or self._columns or is_capturing(device)):
+        if nodes and (self._numbers or self._columns or platform_of(device).is_capturing(device)):
             columns = [self.on_device(n, values[n]).to(dtype).expand(count) for n in nodes]
             return torch.stack(columns, 1)
         table = np.empty((count, len(nodes)))
@@ -202,8 +203,3 @@ def for_member(node: Node, value: Any, place: int) -> Any:
     """One member's share of a value, as a Python number or a 0-d tensor."""
     value = value[place] if value.ndim else value
     return value if isinstance(value, Tensor) else interpreter.as_python(node, value)
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being recorded, which rules out copies from the host."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

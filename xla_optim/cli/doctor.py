@@ -6,13 +6,19 @@ import platform
 import torch
 
 from xla_optim import config, optimizers, shim
+from xla_optim.cli import check
 from xla_optim.compat import xla_runtime
 
-# One of each kind: with an ATen kernel, element-wise, and neither.
+# One of each kind: with an ATen kernel, element-wise, and with reductions.
 _EXAMPLES = ("AdamW", "NAdam", "Adafactor")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="train with every optimizer and feature on each device, and compare with float64",
+    )
     parser.epilog = "It also builds the shim. The exit status is 1 if something needs mending."
 
 
@@ -27,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
         _show("torch_xla", f"{xla_version} ({'does not match' if mismatch else 'matches'} torch)")
 
     devices = [torch.device("cpu"), *([torch.device("cuda")] * torch.cuda.is_available())]
+    if torch.cuda.is_available():
+        _show("CUDA device", torch.cuda.get_device_name())
     if xla_version and not mismatch:
         try:
             _show("XLA device", f"{xla_runtime.default_device()} ({xla_runtime.hardware()})")
@@ -42,6 +50,11 @@ def run(args: argparse.Namespace) -> int:
     _show("shim", f"{'on' if status.enabled else 'off'}, {built}")
     _show("cache", str(config.cache_dir()))
     _show("settings", " ".join(f"{name}={x}" for name, x in config.settings().items()) or "none")
+    if args.check:
+        print()
+        for line in check.check(devices, problems):
+            print(line, flush=True)
+        print(f"\n{check.LEGEND}")
     problems += config.unsafe_switches()
     for problem in problems:
         print(f"warning: {problem}")

@@ -27,6 +27,16 @@ def is_plain(tensor: Tensor) -> bool:
 storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
+def has_own_kernel(op: str, device: torch.device) -> bool:
+    """Whether the device's back end, torch's or a vendor's, has registered one for an ATen op."""
+    private: Any = torch._C
+    kind = (
+        "privateuseone" if device.type == private._get_privateuse1_backend_name() else device.type
+    )
+    key = private._dispatch_key_for_device(kind)
+    return key != "Meta" and bool(private._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key))
+
+
 def has_data(entry: object) -> bool:
     """Whether it is a number, or a tensor whose value can be read."""
     if isinstance(entry, Tensor):
@@ -72,8 +82,8 @@ def _is_in_memory(grad: Tensor) -> bool:
     return grad.layout is torch.strided and not (grad._is_zerotensor() or grad.is_neg())
 
 
-def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
-    return tensor.shape, tensor.dtype, tensor.device
+def _form(tensor: Tensor) -> tuple[torch.Size, bool, torch.device]:
+    return tensor.shape, tensor.is_complex(), tensor.device
 
 
 class Layouts:

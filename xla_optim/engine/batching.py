@@ -63,7 +63,7 @@ class Batcher:
         for (_, grad), member, program, turn in zip(chosen, members, programs, turns, strict=True):
             param = member.param
             dtypes = {key: _state_dtype(program, key, member, loading) for key in program.tensors}
-            traits = Traits.of(param, grad, [member.draft.get(key) for key in dtypes])
+            traits = Traits.of(program, param, grad, [member.draft.get(key) for key in dtypes])
             is_repeat = id(param) in seen
             seen.add(id(param))
             # Numbers on a device cannot be gathered on the host, so their group stays alone.

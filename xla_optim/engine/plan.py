@@ -31,7 +31,6 @@ class Plan:
         ]
         self._compiling, self.round_count = compiling, len(rounds)
         devices = {batch.device for batch in self.batches}
-        self.is_on_cuda = any(device.type == "cuda" for device in devices)
         self.device = lead_device(devices or [torch.device("cpu")])
         self._platform = platform_of(self.device)
         programs = list(dict.fromkeys(batch.program for batch in self.batches))
@@ -47,6 +46,10 @@ class Plan:
             return all(runner.fits(step) for runner in self.runners)
         except (KeyError, TypeError, AttributeError, RuntimeError):
             return False  # An entry is gone, or is no ordinary tensor. Planning will say which.
+
+    def is_captured(self) -> bool:
+        """Whether a CUDA graph is recording this step."""
+        return self._platform.is_capturing(self.device)
 
     def launching(self) -> contextlib.AbstractContextManager[None]:
         return self._platform.launching(self.device, compiling=self._compiling)

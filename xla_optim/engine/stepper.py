@@ -16,6 +16,7 @@ from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.platforms import PLATFORMS, lead_device, platform_of
 from xla_optim.engine import shards
 from xla_optim.engine.batching import Batcher
+from xla_optim.engine.cuda_graphs import CudaGraphs
 from xla_optim.engine.groups import Entry, GroupReader, Groups, Recipe, entries
 from xla_optim.engine.plan import Plan
 from xla_optim.engine.tracing import Facts
@@ -48,6 +49,7 @@ class Stepper:
         self._readers: list[GroupReader] = []
         self._params: list[Tensor] = []  # Held, so that their ids stay valid.
         self._plans: list[tuple[object, Plan]] = []  # The last one used comes first.
+        self._graphs = CudaGraphs()
         self._steps = 0
 
     @property
@@ -75,12 +77,16 @@ class Stepper:
     ) -> list[Any]:
         """Update the parameters. Under torch.compile, returns the part left for dynamo."""
         plan, step = self.begin(groups, state, given, compiling=compiling)
+        if plan.is_captured():
+            self._graphs.check(self.recipe.owner, plan.batches)
         with plan.launching():
             step.facts.update({name: plan.here(tensor) for name, tensor in given.items()})
             step.facts.update({x: self.shared.counter(x, plan.device) for x in plan.counters})
             if before_launch:
                 before_launch(plan, step)
             self.finish(plan, step, plan.run(step))
+        if plan.is_captured():
+            self._graphs.keep(plan, step, self.reports)
         return step.deferred
 
     def finish(self, plan: Plan, step: Step, reports: dict[str, Tensor]) -> None:
@@ -142,8 +148,6 @@ class Stepper:
             with torch.inference_mode(False):
                 plan = Plan(rounds, step, compiling=compiling)
         self._plans = [(signature, plan), *others[: KEPT_PLANS - 1]]
-        if plan.is_on_cuda and torch.cuda.is_current_stream_capturing():
-            self._check_capturable(groups)
         return plan, step
 
     def read(self, groups: Groups) -> list[Settings]:
@@ -201,12 +205,6 @@ class Stepper:
         for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
             recipe.check_group(group, index)
             recipe.rule.check_step({**recipe.defaults, **group})
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            self._check_capturable(groups)
-            raise RuntimeError(
-                f"Take one ordinary {owner}.step() before capturing it in a CUDA graph, and "
-                "again after changing its state, its groups or which parameters have gradients"
-            )
         for platform in PLATFORMS if self._steps == 0 else ():
             if advice := platform.advice(owner, self._params, grads):
                 self.recipe.warn_once(advice)
@@ -217,14 +215,9 @@ class Stepper:
             batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
             batch.state_sharding = self.state_sharding
         shards.check(owner, self.wrapper, batches)
+        self._graphs.check_planning(owner, batches)
         store(batches, read, state, for_step=True)
         return rounds
-
-    def _check_capturable(self, groups: Groups) -> None:
-        if not all(options.get(group, "capturable") for group in groups):
-            raise RuntimeError(
-                f"A CUDA graph is capturing {self.recipe.owner}.step(), which needs capturable=True"
-            )
 
 
 def _structure(groups: Groups, read: Sequence[Settings]) -> object:

@@ -52,12 +52,14 @@ class AdafactorRule(Rule):
         new, weight = {"step": step}, step**hyper.beta2_decay
         if param.ndim < 2:
             variance = new["variance"] = ops.lerp(state["variance"], grad * grad, weight)
+            scale = 1 / ops.sqrt(variance)
         else:
             for key, dim in (("row_var", -1), ("col_var", -2)):
                 new[key] = ops.lerp(state[key], ops.norm(grad, dim) ** 2 / grad.shape[dim], weight)
             row_mean = ops.maximum(ops.mean(new["row_var"], -2), eps1)
-            variance = new["row_var"] / row_mean * new["col_var"]
-        direction = grad / ops.sqrt(ops.maximum(variance, eps1 * eps1))
+            # The roots are taken of the factors, which leaves only products for the elements.
+            scale = (1 / ops.sqrt(new["row_var"] / row_mean)) * (1 / ops.sqrt(new["col_var"]))
+        direction = grad * ops.minimum(scale, 1 / eps1)
         step_size = _at_least(_rms(param), eps2) * ops.minimum(hyper.lr, 1 / ops.sqrt(step))
         step_size = step_size / _at_least(_rms(direction) / hyper.d, 1)
         return decayed(param, hyper) - step_size * direction, new

@@ -31,8 +31,9 @@ class LAMBRule(Rule):
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
         step, exp_avg, exp_avg_sq = adam_moments(grad, state, hyper)
-        correction1, correction2 = (ops.bias_correction(beta, step) for beta in hyper.betas)
-        adam = exp_avg / correction1 / (ops.sqrt(exp_avg_sq / correction2) + hyper.eps)
+        # As factors: a kernel computes the direction twice, and divisions are most of its time.
+        boost1, boost2 = (1 / ops.bias_correction(beta, step) for beta in hyper.betas)
+        adam = boost1 * exp_avg / (ops.sqrt(boost2 * exp_avg_sq) + hyper.eps)
         direction = with_l2_penalty(adam, param, hyper)
         param_norm, direction_norm = ops.norm(param), ops.norm(direction)
         usable = (param_norm > 0) & (direction_norm > 0)

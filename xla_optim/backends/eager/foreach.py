@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.eager.joined import Joined
 from xla_optim.backends.eager.listing import Instruction, Listing, Merged, decisions, listing
 from xla_optim.backends.native import NativeRunner, obstacle_to_lists
 from xla_optim.backends.protocol import Backend, Runner
 from xla_optim.backends.scalars import Values, for_member
-from xla_optim.compat.tensors import as_real, element_index
+from xla_optim.compat.tensors import Layouts, as_real, element_index
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Node
 from xla_optim.ir.primitives import SHAPED, Op
@@ -25,6 +26,7 @@ _ACCELERATOR_CHUNK = 2**23
 _UNARY = frozenset({Op.NEG, Op.ABS, Op.SQRT, Op.EXP, Op.EXPM1, Op.LOG, Op.FLOOR, Op.SIGN})
 _COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MAXIMUM, Op.MINIMUM})
 _BINARY = _COMMUTATIVE | {Op.SUB, Op.DIV, Op.POW}
+_ON_LISTS = _UNARY | _BINARY | {Op.LERP, Op.CONST}
 
 
 class ForeachBackend(Backend):
@@ -67,6 +69,18 @@ def chunks(pieces: Iterable[Piece], device: torch.device, *, split: bool) -> Ite
 
 
 class ForeachRunner(NativeRunner):
+    def __init__(self, batch: Batch, step: Step) -> None:
+        super().__init__(batch, step)
+        can_join = batch.program.elementwise and batch.traits.dense and batch.traits.state_follows
+        self._joined = Joined(batch) if can_join and not batch.dtype.is_complex else None
+        self._layouts = self._joined and Layouts([*self._written(step), *step.grads(batch)])
+
+    def fits(self, step: Step) -> bool:
+        return super().fits(step) and (
+            not self._layouts
+            or self._layouts.match([*self._written(step), *step.grads(self._batch)])
+        )
+
     def launch(self, step: Step, prepared: Values) -> None:
         program, values = self._program, prepared
         rows = list(zip(step.grads(self._batch), *self._columns(step), strict=True))
@@ -89,24 +103,33 @@ class ForeachRunner(NativeRunner):
         return groups.values()
 
     def _update(self, chunk: list[Piece], values: Values) -> None:
-        program, members = self._program, self._batch.members
+        program, phase, members = self._program, self._program.update, self._batch.members
         grads, *targets = map(list, zip(*(piece.tensors for piece in chunk), strict=True))
-        inputs = [_as_dtype(x, program.dtype) for x in [targets[0], grads, *targets[1:]]]
-        index = None
-        if program.update.uses_index:
-            index = [
-                element_index(piece.tensors[0], members[piece.place].first_index + piece.offset)
-                for piece in chunk
-            ]
+        columns = [targets[0], grads, *targets[1:]]
         coefficients = [
             [values[node][piece.place] for piece in chunk]
             if isinstance(values[node], Tensor) and values[node].ndim
             else for_member(node, values[node], chunk[0].place)
-            for node in program.update.coefficients
+            for node in phase.coefficients
         ]
-        code = listing(program, program.update, decisions(coefficients), merge=True)
+        code = listing(program, phase, decisions(coefficients), merge=True)
+        firsts = [members[piece.place].first_index + piece.offset for piece in chunk]
+        joined = None
+        if chunk[1:] and _goes_one_by_one(code, columns, coefficients, program.dtype):
+            joined = self._joined
+        index = None
+        if joined:
+            columns, coefficients = joined.inputs(columns, coefficients)
+            index = [joined.index([x.place for x in chunk], firsts)] if phase.uses_index else None
+        elif phase.uses_index:
+            index = list(map(element_index, grads, firsts))
+        inputs = [_as_dtype(column, program.dtype) for column in columns]
         results = _Machine(inputs, [index, *coefficients], program.dtype).run(code)
         targets += [grads] if program.writes_grad else []
+        if joined:
+            for target, result in zip(targets, results, strict=True):
+                joined.scatter(result[0], target)
+            return
         # One target may now hold another's result, and is about to be overwritten.
         results = [
             [t.clone() for t in result]
@@ -117,6 +140,17 @@ class ForeachRunner(NativeRunner):
         for target, result in zip(targets, results, strict=True):
             if result is not target:
                 torch._foreach_copy_(target, result)
+
+
+def _goes_one_by_one(
+    code: Listing, columns: list[list[Tensor]], coefficients: list[Any], dtype: torch.dtype
+) -> bool:
+    """Whether `_foreach_` ops would leave something to be launched for each tensor."""
+    return (
+        any(column[0].dtype is not dtype for column in columns)
+        or any(isinstance(x, list | Tensor) for x in coefficients)
+        or any(node.op not in _ON_LISTS for node, _, _ in code.instructions)
+    )
 
 
 def _as_dtype(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xla_optim import config
 from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.eager.foreach import Piece, chunks
-from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing
+from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing, survive_forks
 from xla_optim.backends.protocol import Backend, Runner
 from xla_optim.backends.scalars import Values, for_member
+from xla_optim.compat.tensors import has_own_kernel
 from xla_optim.ir import settings
 from xla_optim.ir.graph import Level, Value
 from xla_optim.ir.primitives import COMPUTED
@@ -63,23 +65,33 @@ def _adagrad(lists: Lists, steps: list[Tensor], options: Options, **common: Any)
 
 class _Kernel(NamedTuple):
     call: Callable[..., None]
-    devices: tuple[str, ...]
+    op: str
     narrow_on_cpu: bool = True
 
 
 # With any other transform, the kernels would compute something else.
 _KNOWN_TRANSFORMS = ("Skip", "Unscale", "Clip", "Maximize")
 _KERNELS = {
-    "xla_optim.optimizers.adam.AdamRule": _Kernel(_adam, ("cpu", "cuda", "mps")),
+    "xla_optim.optimizers.adam.AdamRule": _Kernel(_adam, "_fused_adamw_"),
     # On CPU it leaves most elements of a 16-bit tensor unchanged.
-    "xla_optim.optimizers.sgd.SGDRule": _Kernel(_sgd, ("cpu", "cuda", "mps"), narrow_on_cpu=False),
-    "xla_optim.optimizers.adagrad.AdagradRule": _Kernel(_adagrad, ("cpu",)),
+    "xla_optim.optimizers.sgd.SGDRule": _Kernel(_sgd, "_fused_sgd_", narrow_on_cpu=False),
+    "xla_optim.optimizers.adagrad.AdagradRule": _Kernel(_adagrad, "_fused_adagrad_"),
 }
 
 
 def _kernel(program: Program) -> _Kernel | None:
     rule = type(program.rule)
     return _KERNELS.get(f"{rule.__module__}.{rule.__qualname__}")
+
+
+def takes_narrow_state(batch: Batch) -> bool:
+    """The one mix of dtypes that a kernel has: Adam's on CUDA, from torch 2.13."""
+    kernel = _kernel(batch.program)
+    return (
+        (kernel and kernel.call, batch.device.type, batch.dtype) == (_adam, "cuda", torch.float32)
+        and set(batch.state_dtypes.values()) == {torch.bfloat16}
+        and config.torch_release() >= (2, 13)
+    )
 
 
 class AtenBackend(Backend):
@@ -90,14 +102,17 @@ class AtenBackend(Backend):
     def obstacle(self, batch: Batch) -> str | None:
         program, device, dtype = batch.program, batch.device, batch.dtype
         kernel, options = _kernel(program), program.options
-        if kernel is None or device.type not in kernel.devices:
+        if kernel is None or not has_own_kernel(kernel.op, device):
             return f"ATen has no fused kernel for this rule on {device.type}"
         if problem := obstacle_to_fusing(batch):
             return problem
         narrow = dtype is not program.dtype
         if dtype.is_complex or (narrow and device.type == "cpu" and not kernel.narrow_on_cpu):
             return f"ATen's kernel does not handle {dtype}"
-        if unknown := [name for name in program.transforms if name not in _KNOWN_TRANSFORMS]:
+        if batch.traits.grad_dtype is not dtype:
+            return f"ATen's kernel takes no {batch.traits.grad_dtype} gradients for {dtype} weights"
+        known = (*_KNOWN_TRANSFORMS, *["Precision"] * takes_narrow_state(batch))
+        if unknown := [name for name in program.transforms if name not in known]:
             return f"ATen's kernel does not compute the {unknown[0].lower()} options"
         if narrow and "multiplier" in program.hints:
             return "ATen's kernel would round the scaled gradients"
@@ -120,6 +135,8 @@ class AtenRunner(FusedRunner):
         assert kernel is not None
         super().__init__(batch, step, program, list(program.hints.values()))
         self._call = kernel.call
+        if batch.device.type == "cpu":
+            survive_forks()
         # The kernels want the new count of each parameter as a float32 tensor of its own.
         self._counts = torch.zeros(len(self._params), dtype=torch.float32, device=batch.device)
         self._steps = list(self._counts.unbind())

@@ -1,142 +1,97 @@
-"""Generates, builds and calls the C++ loop for a program."""
+"""Builds and calls the C++ loops for a program."""
 
 import array
 import ctypes
 import functools
 import math
 import platform
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from xla_optim import build_cache
-from xla_optim.backends.fused import source
-from xla_optim.ir.graph import Kind, Node
-from xla_optim.ir.primitives import Op
-from xla_optim.ir.program import Program
+from xla_optim.backends.fused import cpp_source
+from xla_optim.backends.fused.loops import Loop, Nest
+from xla_optim.backends.fused.memory import survive_forks
+from xla_optim.backends.fused.tiles import Array, Grid, Tables, Tile
 
-# No fast-math. Without contraction the result does not depend on how threads split a tensor.
+_IS_X86 = platform.machine() in ("x86_64", "AMD64")
+# No fast-math. Without contraction an element's result does not depend on its place in a vector.
 _FLAGS = (
     *("-std=c++17", "-O3", "-fopenmp", "-fwrapv"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
-    "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
+    *(("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",)),
 )
-_FORMATS = {
-    torch.float64: "Plain<double>",
-    torch.float32: "Plain<float>",
-    torch.bfloat16: "BFloat16",
-    torch.float16: "Float16",
-}
-_TYPES = {Kind.BOOL: "int32_t", Kind.INT: "int32_t", Kind.BITS: "int32_t", Kind.FLOAT: "Real"}
-SPELLING = source.INFIX | {
-    Op.NOT: "!{0}",
-    Op.TO_FLOAT: "Real({0})",
-    Op.TO_INT: "int32_t({0})",
-    Op.SHR: "int32_t(uint32_t({0}) >> {attr})",
-    Op.WHERE: "xla_optim::select({0}, {1}, {2})",
-    Op.AS_BITS: "bit_cast<int32_t>(float({0}))",
-    Op.FROM_BITS: "bit_cast<float>({0})",
-    Op.POW: "MATH(pow)({0}, {1})",
-    Op.ABS: "MATH(fabs)({0})",
-    Op.ROUND_TO: "round_to_{attr}({0})",
-    **{
-        op: f"MATH({op.name.lower()})({{0}})"
-        for op in (Op.SQRT, Op.EXP, Op.EXPM1, Op.LOG, Op.FLOOR)
-    },
-}
-_TEMPLATE = """
-using namespace xla_optim;
-using Real = {real};
-#define MATH(name) __builtin_##name{suffix}
-
-extern "C" void update(int64_t tensors, const int64_t* sizes, const int64_t* first_indices,
-                       const int32_t* const* orders, void* const* targets, void* const* grads,
-                       const Real* table, int threads) {{
-  for_each_span(tensors, sizes, threads, [=](int64_t t, int64_t begin, int64_t end) {{
-    const int32_t first_index = first_indices[t];
-    {setup}
-    const auto loop = [=](auto place) {{
-#pragma omp simd
-      for (int64_t i = begin; i < end; ++i) {{
-        const int32_t index = first_index + place(i);
-        {body}
-      }}
-    }};
-    if constexpr ({uses_index}) {{
-      if (const int32_t* order = orders[t]) return loop([=](int64_t i) {{ return order[i]; }});
-    }}
-    loop([](int64_t i) {{ return int32_t(i); }});
-  }});
-}}
-"""
+_TILE_ELEMENTS = 2**16
+_TILE_OVERHEAD = 200  # In elements.
+# Sums down columns keep a partial row for each tile.
+_TILE_ROWS = 64
+# Below this many elements for each thread, waking a thread costs more than it saves.
+_ELEMENTS_PER_THREAD = 2**14
 
 
 class Launcher:
     def __init__(
         self,
-        program: Program,
+        nests: tuple[Nest, ...],
+        number: int,
         device: torch.device,
-        sizes: list[int],
-        first_indices: list[int],
-        orders: list[int],
-        targets: list[int],
+        shapes: Sequence[Sequence[int]],
+        slots: Sequence[Sequence[int]],
     ) -> None:
-        self._update = load(program)
-        self._fixed = [
-            array.array("q", numbers) for numbers in (sizes, first_indices, orders, targets)
+        nest = nests[number]
+        self._run = getattr(load(cpp_source.generate(nests)), f"phase{number}")
+        self._run.argtypes, self._run.restype = [*[ctypes.c_void_p] * 4, ctypes.c_int], None
+        self._device, self._tables = device, Tables(nest, shapes, slots, _tile_for)
+        self._has_scratch = bool(nest.scratch)
+        self._most_threads = sum(map(math.prod, shapes)) // _ELEMENTS_PER_THREAD + 1
+        if self._most_threads > 1:
+            survive_forks()
+        self._work = list(map(_work_before, self._tables.grids))
+        grids = [
+            [*(y.ctypes.data for y in (x.owners, x.extents, work)), len(x.owners), *x.tile]
+            for x, work in zip(self._tables.grids, self._work, strict=True)
         ]
+        # As the header's `Job` and `Grid` are laid out.
+        self._grids = np.array(grids, dtype=np.int64)
+        pointers = [x.ctypes.data for x in (self._grids, self._tables.slots)]
+        self._job = array.array("q", [len(shapes), *pointers])
 
-    def __call__(self, grads: list[int], table: Tensor) -> None:
-        arrays = [*self._fixed, array.array("q", grads)]
-        addresses = [numbers.buffer_info()[0] for numbers in arrays]
-        self._update(len(grads), *addresses, table.data_ptr(), torch.get_num_threads())
+    def __call__(self, grads: list[int], table: Tensor) -> list[Tensor]:
+        """Returns each tensor's share of the phase's totals."""
+        addresses = array.array("q", grads)
+        scratch = self._tables.new_scratch(self._device) if self._has_scratch else table
+        self._run(
+            self._job.buffer_info()[0],
+            addresses.buffer_info()[0],
+            table.data_ptr(),
+            scratch.data_ptr(),
+            min(torch.get_num_threads(), self._most_threads),
+        )
+        return self._tables.totals(scratch)
+
+
+def _work_before(grid: Grid) -> Array:
+    elements, tiles = grid.extents[grid.owners, 1:].prod(1), np.bincount(grid.owners)[grid.owners]
+    return np.concatenate([[0], np.cumsum(elements // tiles + _TILE_OVERHEAD)])
+
+
+def _tile_for(loop: Loop, sizes: Sequence[int]) -> Tile:
+    if loop.rank == 1:
+        return 1, 1, _TILE_ELEMENTS
+    _, rows, columns = (max(size, 1) for size in sizes)
+    columns = min(columns, _TILE_ELEMENTS // 16)
+    rows = min(rows, max(_TILE_ROWS, _TILE_ELEMENTS // columns))
+    return max(1, _TILE_ELEMENTS // (rows * columns)), rows, columns
 
 
 @functools.lru_cache(maxsize=256)
-def load(program: Program) -> Any:
-    text = (build_cache.native_sources() / "update_kernel.h").read_text() + generate(program)
-    update = build_cache.load_library("update", text, _FLAGS, key=[_cpu_features()]).update
-    update.argtypes = [ctypes.c_int64, *[ctypes.c_void_p] * 6, ctypes.c_int]
-    update.restype = None
-    return update
-
-
-def generate(program: Program) -> str:
-    name = source.names(program)
-    formats = [_FORMATS[dtype] for dtype in source.stored_dtypes(program)]
-    setup = [f"auto* grad_memory = static_cast<{formats[0]}::Stored*>(grads[t]);"]
-    body = [f"const Real grad = {formats[0]}::load(grad_memory[i]);"]
-    for i, form in enumerate(formats):
-        pointer = f"targets[t * {len(formats)} + {i}]"
-        setup.append(f"auto* memory{i} = static_cast<{form}::Stored*>({pointer});")
-        body.append(f"const Real x{i} = {form}::load(memory{i}[i]);")
-    for i, node in enumerate(program.update.coefficients):
-        entry = f"table[t * {len(program.update.coefficients)} + {i}]"
-        setup.append(f"const {_TYPES[node.kind]} {name[node]} = {entry};")
-    for node, variable, expression in source.assignments(program, SPELLING, _literal):
-        body.append(f"const {_TYPES[node.kind]} {variable} = {expression};")
-    for i, (form, node) in enumerate(zip(formats, program.update.outputs, strict=False)):
-        body.append(f"memory{i}[i] = {form}::store({name[node]});")
-    if program.writes_grad:
-        body.append(f"grad_memory[i] = {formats[0]}::store({name[program.update.outputs[-1]]});")
-    wide = program.dtype is torch.float64
-    return _TEMPLATE.format(
-        real="double" if wide else "float",
-        suffix="" if wide else "##f",
-        uses_index=str(program.update.uses_index).lower(),
-        setup="\n    ".join(setup),
-        body="\n      ".join(body),
-    )
-
-
-def _literal(node: Node) -> str:
-    if node.kind is not Kind.FLOAT:
-        return str(int(node.attr))
-    if math.isfinite(node.attr):
-        return float(node.attr).hex()
-    return f"{node.attr}".replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
+def load(text: str) -> ctypes.CDLL:
+    header = (build_cache.native_sources() / "update_kernel.h").read_text()
+    return build_cache.load_library("update", header + text, _FLAGS, key=[_cpu_features()])
 
 
 @functools.cache

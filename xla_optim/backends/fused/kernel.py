@@ -1,21 +1,22 @@
-"""One generated multi-tensor loop for each element-wise program: C++ on CPU, Triton on CUDA."""
+"""Generated multi-tensor loops for a program: C++ on CPU, Triton on CUDA."""
 
 import functools
 import warnings
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from xla_optim import build_cache
 from xla_optim.backends.batch import Batch, Step
-from xla_optim.backends.fused import cpp_kernel, triton_kernel
+from xla_optim.backends.fused import cpp_kernel, cpp_source, triton_kernel, triton_source
+from xla_optim.backends.fused.axes import Unfusable
+from xla_optim.backends.fused.loops import Nest, nests_of
 from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing
-from xla_optim.backends.protocol import Backend, Runner
-from xla_optim.backends.scalars import Values
-from xla_optim.compat.tensors import as_real, element_index
-from xla_optim.ir.primitives import SHAPED, Op
-from xla_optim.ir.program import Program
+from xla_optim.backends.native import element_orders
+from xla_optim.backends.protocol import Backend, Partials, Runner
+from xla_optim.backends.scalars import ScalarStage, Values
+from xla_optim.compat.tensors import as_real
+from xla_optim.ir.primitives import PRODUCTS, Op
 
 LAUNCHERS: dict[str, type[cpp_kernel.Launcher | triton_kernel.Launcher]] = {
     "cpu": cpp_kernel.Launcher,
@@ -25,18 +26,24 @@ LAUNCHERS: dict[str, type[cpp_kernel.Launcher | triton_kernel.Launcher]] = {
 
 class KernelBackend(Backend):
     name = "kernel"
-    primitives = frozenset(cpp_kernel.SPELLING.keys() & triton_kernel.SPELLING.keys())
-    declines = SHAPED | {Op.SEED}  # Seeds are among the coefficients.
+    primitives = frozenset(cpp_source.SPELLING.keys() & triton_source.SPELLING.keys())
+    declines = PRODUCTS | {Op.PERMUTE, Op.SEED}  # Seeds are among the coefficients.
 
     def obstacle(self, batch: Batch) -> str | None:
         device = batch.device.type
         if device not in LAUNCHERS:
             return f"no kernels are generated for {device}"
-        if not batch.program.elementwise:
-            return "the rule is not element-wise"
         if device == "cuda" and not triton_kernel.is_available():
             return "Triton is not installed"
-        return obstacle_to_fusing(batch)
+        if problem := obstacle_to_fusing(batch):
+            return problem
+        try:
+            nests = _nests(batch)
+        except Unfusable as error:
+            return str(error)
+        if not batch.traits.row_major and any(nest.needs_row_major for nest in nests):
+            return "the rule reduces along axes, and a parameter is not contiguous"
+        return None
 
     def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
         return [KernelRunner(batch, step) for batch in batches]
@@ -47,11 +54,15 @@ def build(batch: Batch) -> str | None:
     if LAUNCHERS[batch.device.type] is not cpp_kernel.Launcher:
         return None
     try:
-        cpp_kernel.load(batch.program.expanded)
+        cpp_kernel.load(cpp_source.generate(_nests(batch)))
     except build_cache.BuildError as error:
         _warn_once(str(error).splitlines()[0])
         return f"the kernel could not be built: {error}"
     return None
+
+
+def _nests(batch: Batch) -> tuple[Nest, ...]:
+    return nests_of(batch.program.expanded, batch.traits.grad_dtype.to_real())
 
 
 @functools.cache
@@ -59,34 +70,50 @@ def _warn_once(problem: str) -> None:
     warnings.warn(f"xla_optim cannot fuse this optimizer on CPU. {problem}", stacklevel=1)
 
 
-def _element_orders(params: list[Tensor], program: Program) -> list[Tensor | None]:
-    """For a layout such as channels_last, the index of the element at each place in memory."""
-    made: dict[object, Tensor] = {}
-    for param in params:
-        layout = (param.shape, param.stride())
-        if program.update.uses_index and not param.is_contiguous() and layout not in made:
-            order = torch.empty_like(param.detach(), dtype=torch.int32)
-            made[layout] = order.copy_(element_index(order, 0))
-    return [made.get((param.shape, param.stride())) for param in params]
-
-
 class KernelRunner(FusedRunner):
     def __init__(self, batch: Batch, step: Step) -> None:
-        super().__init__(batch, step, batch.program.expanded)
-        rows = zip(*self._columns(step), strict=True)
-        self._orders = _element_orders(self._params, batch.program)
-        self._launch = LAUNCHERS[batch.device.type](
-            self._program,
-            batch.device,
-            [as_real(param.detach()).numel() for param in self._params],
-            [member.first_index for member in batch.members],
-            [0 if order is None else order.data_ptr() for order in self._orders],
-            [tensor.data_ptr() for row in rows for tensor in row],
+        program, nests = batch.program.expanded, _nests(batch)
+        super().__init__(batch, step, program, nests[-1].coefficients)
+        self._orders = element_orders(self._params, program)
+        slots = [
+            [
+                member.first_index,
+                0 if order is None else order.data_ptr(),
+                *map(Tensor.data_ptr, row),
+            ]
+            for member, order, *row in zip(
+                batch.members, self._orders, *self._columns(step), strict=True
+            )
+        ]
+        shapes = [
+            (as_real(param.detach()).numel(),) if program.param.dims is None else param.shape
+            for param in self._params
+        ]
+        *measures, self._update = (
+            LAUNCHERS[batch.device.type](nests, number, batch.device, shapes, slots)
+            for number in range(len(nests))
         )
+        self._measures = {
+            depth: (launch, ScalarStage(batch, program, step, nest.coefficients, updates=False))
+            for depth, launch, nest in zip(program.measures, measures, nests, strict=False)
+            # The size of a complex number is not that of its parts.
+            if not (batch.is_repeat or batch.dtype.is_complex)
+        }
+
+    def measure(self, step: Step, depth: int) -> Partials:
+        if depth not in self._measures:
+            return super().measure(step, depth)
+        (launch, scalars), program = self._measures[depth], self._program
+        grads = list(map(Tensor.data_ptr, step.grads(self._batch)))
+        shares = launch(grads, scalars.table(scalars.evaluate(step)))
+        return [
+            (total, self._platform.total(total.combine, [share], program.dtype))
+            for total, share in zip(program.measures[depth].totals, shares, strict=True)
+        ]
 
     def launch(self, step: Step, prepared: Values) -> None:
         grads = step.grads(self._batch)
         if self._batch.dtype.is_complex:
             grads = [grad.resolve_conj() for grad in grads]
-        self._launch(list(map(Tensor.data_ptr, grads)), self._scalars.table(prepared))
+        self._update(list(map(Tensor.data_ptr, grads)), self._scalars.table(prepared))
         self._mark_written(step)

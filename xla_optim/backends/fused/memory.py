@@ -1,5 +1,7 @@
 """What the back ends that walk raw memory have in common."""
 
+import functools
+import os
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +18,13 @@ def obstacle_to_fusing(batch: Batch) -> str | None:
     if problem := obstacle_to_lists(batch):
         return problem
     return None if batch.traits.dense else "a parameter is strided, or laid out unlike its gradient"
+
+
+@functools.cache
+def survive_forks() -> None:
+    """A forked child lacks OpenMP's threads, and would wait for them for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class FusedRunner(NativeRunner):

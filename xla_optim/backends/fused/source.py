@@ -1,51 +1,53 @@
-"""Prints the per-element body of a program, given a language's spelling of each op."""
+"""Prints the per-element body of a loop, given a language's spelling of each op."""
 
 from collections.abc import Callable, Iterator, Mapping
 
-import torch
-
+from xla_optim.backends.fused.loops import Loop, Nest
 from xla_optim.ir.graph import Node
 from xla_optim.ir.primitives import Op
-from xla_optim.ir.program import Program
 
-INFIX = {
+COMMON = {
     op: f"{{0}} {symbol} {{1}}"
     for op, symbol in {
         **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.IMUL: "*"},
         **{Op.LT: "<", Op.LE: "<=", Op.GT: ">", Op.GE: ">=", Op.EQ: "==", Op.NE: "!="},
         **{Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.IADD: "+", Op.IAND: "&"},
     }.items()
-} | {Op.NEG: "-{0}", Op.SIGN_MASK: "{0} >> 31", Op.FULL: "{0}"}
+} | {
+    Op.NEG: "-{0}",
+    Op.SIGN_MASK: "{0} >> 31",
+    Op.IOTA: "place",
+    # A reduction is in a body only if its axes have size 1.
+    **dict.fromkeys((Op.FULL, Op.RESHAPE, Op.SUM, Op.MAX), "{0}"),
+}
 
 
-def names(program: Program) -> dict[Node, str]:
+def names(nest: Nest, loop: Loop) -> dict[Node, str]:
     """Generated names, so that nothing a user typed ends up in source code."""
     return {
-        program.grad: "grad",
-        program.index: "index",
-        **{node: f"x{i}" for i, node in enumerate([program.param, *program.tensors.values()])},
-        **{node: f"c{i}" for i, node in enumerate(program.update.coefficients)},
-        **{node: f"t{i}" for i, node in enumerate(program.update.body)},
+        **{node: f"k{i}" for i, node in enumerate(nest.coefficients)},
+        **{node: f"x{i}" for i, (node, _) in enumerate(loop.loads)},
+        **{node: f"v{i}" for i, node in enumerate(loop.body)},
     }
 
 
-def stored_dtypes(program: Program) -> list[torch.dtype]:
-    """The dtypes in memory of x0, x1 and so on: the parameter, then its state."""
-    return [program.param_dtype, *map(program.stored_as, program.tensors)]
+def coefficients(nest: Nest, loop: Loop) -> Iterator[tuple[Node, str]]:
+    """Those that the loop reads, each with its place in the table."""
+    read = {arg for node in loop.body for arg in node.args}
+    for column, node in enumerate(nest.coefficients):
+        if node in read:
+            yield node, f"t * {len(nest.coefficients)} + {column}"
 
 
 def assignments(
-    program: Program, spelling: Mapping[Op, str], literal: Callable[[Node], str]
-) -> Iterator[tuple[Node, str, str]]:
-    """Each node of the body, with its name and its expression."""
-    name = names(program)
-    for node in program.update.body:
+    loop: Loop, name: Mapping[Node, str], spelling: Mapping[Op, str], literal: Callable[[Node], str]
+) -> Iterator[tuple[Node, str]]:
+    """Each node of the body, with its expression."""
+    for node in loop.body:
         if node.op is Op.CONST:
-            yield node, name[node], literal(node)
+            yield node, literal(node)
+        elif node.op is Op.INDEX:
+            yield node, "index"
         else:
-            args = (name[arg] for arg in node.args)
-            yield (
-                node,
-                name[node],
-                spelling[node.op].format(*args, attr=str(node.attr).removeprefix("torch.")),
-            )
+            attr = str(node.attr).removeprefix("torch.")
+            yield node, spelling[node.op].format(*map(name.get, node.args), attr=attr)

@@ -1,0 +1,135 @@
+"""What other devices get, shown with dispatch traces and with batches that only name a device."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import xla_optim
+from xla_optim import config
+from xla_optim.backends import choice
+from xla_optim.backends.fused import aten
+
+from support import cases
+from support.training import (
+    assert_identical,
+    assert_same,
+    backends_of,
+    give_grads,
+    make_params,
+    params_of,
+    run_python,
+)
+
+
+def chosen_on(device, optimizer):
+    (batch,) = optimizer._xla_optim_stepper.expected_batches(optimizer.param_groups, {})
+    return choice.choose(dataclasses.replace(batch, device=torch.device(device)), compiling=False)[
+        0
+    ]
+
+
+@pytest.mark.parametrize("device", ["xpu", "hpu", "privateuseone"])
+def test_fused_is_accepted_on_any_device(device):
+    optimizer = xla_optim.AdamW(make_params([(3,)]), fused=True)
+    assert chosen_on(device, optimizer) == "tensor"
+    key = {"privateuseone": "PrivateUse1"}.get(device, device.upper())
+    with torch.library._scoped_library("aten", "IMPL") as vendor:
+        vendor.impl("_fused_adamw_", lambda *args, **kwargs: None, key)
+        assert chosen_on(device, optimizer) == "aten"
+
+
+@pytest.mark.core
+def test_cuda_gets_the_kernels_that_this_torch_has(monkeypatch):
+    has_adagrad = bool(torch.version.cuda) and config.torch_release() >= (2, 9)
+    assert (chosen_on("cuda", xla_optim.Adagrad(make_params([(3,)]))) == "aten") == has_adagrad
+    monkeypatch.setattr(aten, "has_own_kernel", lambda *_: True)
+    mixed = xla_optim.AdamW(make_params([(3,)]), state_dtype=torch.bfloat16)
+    assert chosen_on("cuda", mixed) == ("aten" if config.torch_release() >= (2, 13) else "foreach")
+
+
+class Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += not op.is_view
+        return op(*args, **(kwargs or {}))
+
+
+FEATURES = [
+    cases.Case("AdamW", {"max_grad_norm": 1.0, "skip_nonfinite": True}),
+    cases.Case("AdamW", {"master_weights": True}),
+    cases.Case("AdamW", {"rounding": "kahan"}),
+    cases.Case("AdamW", {"rounding": "stochastic", "ema_decay": 0.9}),
+    cases.Case("NAdam", {"capturable": True}),
+]
+
+
+@cases.over(FEATURES)
+def test_launches_follow_the_chunks_and_not_the_tensors(case):
+    def launches(count):
+        params = [torch.empty(3, 4, device="meta", dtype=torch.bfloat16) for _ in range(count)]
+        for param in params:
+            param.grad = torch.empty_like(param)
+        optimizer = case.ours(params, foreach=True)
+        optimizer.step()
+        assert optimizer.state[params[0]]["step"] is not None
+        with Launches() as recorded:
+            optimizer.step()
+        return recorded.count
+
+    assert launches(100) == launches(5) < 250
+
+
+def test_joined_tensors_keep_their_own_noise_and_counts():
+    results = []
+    for foreach in (True, False):
+        params = make_params([(4, 3, 2, 5), (7,), (4, 3, 2, 5)], dtype=torch.bfloat16)
+        params[0].data = params[0].data.to(memory_format=torch.channels_last)
+        results.append(
+            xla_optim.SGD(params, 0.25, rounding="stochastic", capturable=True, foreach=foreach)
+        )
+        for step in range(3):
+            for param in params:
+                param.grad = None if (step, param.ndim) == (0, 1) else param.detach().sin()
+            results[-1].step()
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("flags", [{}, {"fused": True}, {"foreach": True}], ids=str)
+def test_float32_gradients_for_bfloat16_weights(flags):
+    results = []
+    for own in (flags, {"foreach": False}):
+        params = make_params([(70,), (5, 3)], dtype=torch.bfloat16)
+        give_grads(params, 0)
+        for param in params:
+            param.grad.data = param.grad.float() * 1.001  # As `grad_dtype` gives from torch 2.10.
+        results.append(xla_optim.AdamW(params, master_weights=True, max_grad_norm=1.0, **own))
+        results[-1].step()
+    assert backends_of(results[0]) == {"foreach" if "foreach" in flags else "kernel"}
+    assert_same(*results)
+    plain = xla_optim.AdamW(params_of(results[0]), **flags)
+    plain.step()
+    assert backends_of(plain) == backends_of(results[0])
+
+
+FORKING = """
+import os, signal, sys, torch, xla_optim
+torch.set_num_threads(2)
+params = [torch.zeros(10000) for _ in range(20)]
+for param in params:
+    param.grad = torch.ones(10000)
+optimizer = getattr(xla_optim, sys.argv[1])(params, lr=1.0)
+optimizer.step()
+if not os.fork():
+    signal.alarm(30)
+    optimizer.step()
+    os._exit(params[-1][-1].item() > -1.5)
+sys.exit(os.wait()[1] != 0)
+"""
+
+
+@pytest.mark.parametrize("name", ["Adam", "Lion"])
+def test_a_forked_child_can_step(name):
+    assert run_python("-c", FORKING, name) == ""

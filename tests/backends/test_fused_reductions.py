@@ -1,0 +1,96 @@
+"""Generated kernels for rules and features that reduce."""
+
+import math
+
+import pytest
+import torch
+
+import xla_optim
+from xla_optim import ops
+from xla_optim.backends.fused import cpp_kernel
+
+from support import cases
+from support.rules import optimizer_for, reductions_mix
+from support.training import (
+    assert_identical,
+    assert_same,
+    backends_of,
+    give_grads,
+    make_params,
+    params_of,
+    train,
+)
+
+GUARDS = {"max_grad_norm": 1.0, "skip_nonfinite": True}
+# Several tiles along each axis, and several groups of tensors.
+SHAPES = [(700, 500), (700, 500), (70, 5000), (9000, 3, 3), (70001,)]
+REDUCING = [
+    cases.Case("Adafactor", GUARDS),
+    cases.Case("TransformersAdafactor", {"beta1": 0.9}),
+    cases.Case("LAMB", {}),
+]
+
+
+@cases.over(REDUCING)
+def test_sums_are_right_and_do_not_depend_on_the_threads(case):
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(train(case.ours(make_params(SHAPES)), 2))
+    finally:
+        torch.set_num_threads(threads)
+    assert backends_of(results[0]) == {"kernel"}
+    assert_identical(*results)
+    exact = case.ours(make_params(SHAPES, dtype=torch.float64, via=torch.float32), foreach=False)
+    if case.name == "Adafactor":
+        exact.param_groups[0]["eps"] = (torch.finfo(torch.float32).eps, 1e-3)
+    assert_same(results[0], train(exact, 2, via=torch.float32), check_dtype=False)
+
+
+def test_one_build_serves_all_matrices():
+    train(xla_optim.Adafactor(make_params([(3, 5)])), 1)
+    built = cpp_kernel.load.cache_info().misses
+    assert backends_of(train(xla_optim.Adafactor(make_params([(9, 4), (6, 70)])), 1)) == {"kernel"}
+    assert cpp_kernel.load.cache_info().misses == built
+
+
+@pytest.mark.parametrize("bad", [0.0, math.nan])
+def test_every_reduction_over_every_axis(bad):
+    kind = optimizer_for(lambda p, g, state, hyper: (reductions_mix(ops, p, g), {}))
+    results = [kind(make_params([(3, 70, 1100)]), fused=fused) for fused in (True, False)]
+    for optimizer in results:
+        give_grads(params_of(optimizer), 0)
+        params_of(optimizer)[0].grad[1, 69, 7] = bad
+        optimizer.step()
+    assert_same(*results, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda p, g: p - ops.sum(g, 1).reshape(1, 4),
+        lambda p, g: (
+            p - ops.sum(g.reshape(2, 8), 0).reshape(2, 4).reshape(8, 1).T @ ops.zeros((8, 1))
+        ),
+        lambda p, g: p - ops.max(ops.norm(g.reshape(2, 8), 1)),
+    ],
+    ids=["rows as columns", "products", "other axes"],
+)
+def test_what_leaves_the_parameters_axes_is_declined(update):
+    kind = optimizer_for(lambda p, g, state, hyper: (update(p, g), {}))
+    ours = train(kind(make_params([(4, 4)])), 1)
+    assert backends_of(ours) == {"foreach"}
+    assert_same(ours, train(kind(make_params([(4, 4)]), foreach=False), 1))
+
+
+@pytest.mark.parametrize(("name", "backend"), [("Adafactor", "foreach"), ("LAMB", "kernel")])
+def test_channels_last(name, backend):
+    results = []
+    for flags in ({}, {"foreach": False}):
+        param = make_params([(4, 3, 2, 5)])[0].detach().to(memory_format=torch.channels_last)
+        param.grad = param.sin()
+        results.append(getattr(xla_optim, name)([param], **flags))
+        results[-1].step()
+    assert backends_of(results[0]) == {backend}
+    assert_same(*results)

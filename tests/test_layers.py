@@ -11,7 +11,7 @@ from support.training import run_python
 PACKAGE = Path(xla_optim.__file__).parent
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    "config",
+    "config startup",
     "build_cache",
     "compat shim",
     "ir",
@@ -24,6 +24,7 @@ LAYERS = [
     "optimizer",
     "optimizers",
     "conversion combination",
+    "swap",
     "__init__",
     "profiler",
     "replay",

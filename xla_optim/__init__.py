@@ -28,11 +28,13 @@ from xla_optim.optimizers.sgd import SGD
 from xla_optim.optimizers.transformers_adafactor import TransformersAdafactor
 from xla_optim.rule import Hyper, NewState, Rule, State
 from xla_optim.shim import skip_meta_reference
+from xla_optim.swap import swap_optimizers
 
 if TYPE_CHECKING:
     from xla_optim.profiler import profile, watch
     from xla_optim.replay import capture
 
+__version__ = "0.2.0"
 __all__ = [
     "ASGD",
     "LAMB",
@@ -63,6 +65,7 @@ __all__ = [
     "ops",
     "profile",
     "skip_meta_reference",
+    "swap_optimizers",
     "watch",
 ]
 

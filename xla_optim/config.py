@@ -49,6 +49,17 @@ def shim() -> bool:
     return bool(stand_in if requested is None else requested)
 
 
+def prefer_shim() -> None:
+    """Turns the shim on for this process and its children, unless the user has turned it off."""
+    os.environ[SHIM_SWITCH] = _text(SHIM_SWITCH) or "1"
+
+
+def put_first_on_python_path(folder: Path) -> None:
+    """For child processes."""
+    old = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *(x for x in old if x != str(folder))])
+
+
 def cache_dir() -> Path:
     """Where compiled code is kept. The directory may not exist yet."""
     if chosen := _text(_CACHE_DIR):

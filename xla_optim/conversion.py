@@ -34,9 +34,9 @@ def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
 
     Hooks and LR schedulers stay with the original, so convert first.
     """
-    if isinstance(optimizer, Optimizer):
+    kind: type = vars(type(optimizer)).get("_xla_optim_replaces") or type(optimizer)
+    if isinstance(optimizer, Optimizer) and kind is type(optimizer):
         return optimizer
-    kind = type(optimizer)
     ours = equivalent(kind)
     if ours is None and getattr(torch.optim, kind.__name__, None) is kind:
         reason = _NOT_OFFERED.get(kind.__name__, "xla_optim has no equivalent")

@@ -68,6 +68,9 @@ class Optimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
     profile_hook_step: Any = staticmethod(step_hooks.with_hooks)
     _xla_optim_stepper: Stepper
+    # For a class that stands in for another: that class, and the keys of groups that are not ours.
+    _xla_optim_replaces: ClassVar[type | None] = None
+    _xla_optim_hidden: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
         rule = _rule_of(self)
@@ -77,7 +80,7 @@ class Optimizer(torch.optim.Optimizer):
         recipe.rule.check_options(merged)
         self._xla_optim_stepper = Stepper(recipe)
         _past_torchs_class(self).__init__(params, merged)
-        self._xla_optim_stepper.shared.note_counts(self.param_groups)
+        self._xla_optim_stepper.shared.note_counts(groups_of(self))
 
     def step(
         self, closure: Callable[[], Any] | None = None, found_inf: Tensor | None = None
@@ -138,7 +141,7 @@ class Optimizer(torch.optim.Optimizer):
         """The back ends of the last step, or before it the ones that the next would choose."""
         found = Counter(
             BackendChoice(member.group, b.device, b.dtype, 0, b.backend, b.reason)
-            for b in _stepper(self).expected_batches(self.param_groups, self.state)
+            for b in _stepper(self).expected_batches(groups_of(self), self.state)
             for member in b.members
         )
         by_group = sorted(found, key=lambda choice: choice.group)
@@ -149,11 +152,12 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError(closed)
         names = _split_off_names(param_group, self.param_groups)
         if self.param_groups and isinstance(param_group, dict):
-            options.inherit_whole_optimizer(self.param_groups[0], param_group)
+            options.inherit_whole_optimizer(groups_of(self)[0], param_group)
         super().add_param_group(param_group)
         try:
-            _stepper(self).recipe.check_group(param_group, len(self.param_groups) - 1)
-            options.check_agreement([self.param_groups[0], param_group])
+            first, new = _without_hidden(self, [self.param_groups[0], param_group])
+            _stepper(self).recipe.check_group(new, len(self.param_groups) - 1)
+            options.check_agreement([first, new])
         except Exception:
             self.param_groups.pop()
             raise
@@ -192,7 +196,11 @@ class Optimizer(torch.optim.Optimizer):
         stepper, shared = _stepper(self), []
 
         def convert(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            loaded = loading.load(stepper, self.param_groups, self.state, given)
+            saved = given.get("param_groups", [])
+            ours = given | {"param_groups": _without_hidden(self, saved)} if saved else given
+            loaded = loading.load(stepper, groups_of(self), self.state, ours)
+            for group, whole in zip(loaded.groups, saved, strict=True):
+                group.update({key: x for key, x in whole.items() if key in self._xla_optim_hidden})
             shared.append(loaded.shared)
             # torch installs state as it is under a key that the groups do not list.
             return {"state": loaded.state, "param_groups": loaded.groups}
@@ -241,19 +249,31 @@ class Optimizer(torch.optim.Optimizer):
         if sys._getframe(2).f_code.co_name in ("__getattr__", "__getattribute__"):
             return False
         return bool(self.defaults.get("fused")) or any(
-            group.get("skip_nonfinite") for group in self.param_groups[:1]
+            group.get("skip_nonfinite") for group in groups_of(self)[:1]
         )
 
 
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The groups, as far as they are meant for us."""
+    return _without_hidden(optimizer, optimizer.param_groups)
+
+
+def _without_hidden(optimizer: Optimizer, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if not (hidden := optimizer._xla_optim_hidden):
+        return groups
+    return [{key: x for key, x in group.items() if key not in hidden} for group in groups]
+
+
 def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
-    batches, read = _stepper(optimizer).batches(optimizer.param_groups, optimizer.state, wanted)
+    batches, read = _stepper(optimizer).batches(groups_of(optimizer), optimizer.state, wanted)
     placement.store(batches, read, optimizer.state, for_step=False)
 
 
 def _past_torchs_class(optimizer: Optimizer) -> Any:
-    """`super()`, less torch's class of the same name, which has its own signature."""
+    """`super()`, less the class that ours replaces, which has its own signature."""
     bases = type(optimizer).__mro__[: type(optimizer).__mro__.index(torch.optim.Optimizer)]
-    skipped = [x for x in bases if x is Optimizer or x.__module__.startswith("torch.optim")]
+    known = (Optimizer, optimizer._xla_optim_replaces)
+    skipped = [x for x in bases if x in known or x.__module__.startswith("torch.optim")]
     return super(skipped[-1], optimizer)
 
 
@@ -285,7 +305,7 @@ def _update(
             value = getattr(optimizer, name)
             given[name] = None if options.same(value, 0) else value  # 0 without any gradient.
     facts = {name: tensor for name, tensor in given.items() if tensor is not None}
-    stepper, groups, state = _stepper(optimizer), optimizer.param_groups, optimizer.state
+    stepper, groups, state = _stepper(optimizer), groups_of(optimizer), optimizer.state
     update = functools.partial(stepper.step, groups, state, facts, compiling=compiling)
     interceptor = INTERCEPTOR.get()
     deferred: list[compiled.Work] = interceptor(optimizer, update) if interceptor else update()
@@ -299,7 +319,7 @@ def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         for param, key in zip(group["params"], saved["params"], strict=True):
             if key in state:
                 state[key] = platform_of(param.device).for_saving(state[key], param)
-    optimizer._xla_optim_stepper.shared.save(optimizer.param_groups, saved_groups)
+    optimizer._xla_optim_stepper.shared.save(groups_of(optimizer), saved_groups)
 
 
 def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, Any]:

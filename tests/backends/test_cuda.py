@@ -79,7 +79,7 @@ def test_replays_equal_steps(case, foreach, device):
 @pytest.mark.parametrize(
     ("case", "steps"),
     [
-        (cases.Case("SGD", {}), 0),
+        (cases.Case("SGD", {"foreach": True}), 0),
         (cases.Case("SGD", {"momentum": 0.9, "dampening": 0.5, "foreach": True}), 1),
         (cases.Case("Muon", {}), 1),
     ],

@@ -109,3 +109,10 @@ def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys)
     monkeypatch.setattr(XlaRunner, "commit", lambda *_: None)
     assert main(["doctor", "--check"]) == 1
     assert "warning: AdamW on xla: it differs by 1.0e+00" in capsys.readouterr().out
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"xla-optim {xla_optim.__version__}\n"
+    assert (ROOT / "tests" / "fixtures" / f"{xla_optim.__version__}.pt").exists()

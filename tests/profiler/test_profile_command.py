@@ -102,6 +102,7 @@ def test_fail_on(command, line, options, expected):
         ("sys.exit(7)", 7, ""),
         ("sys.exit('out of data')", 1, "out of data\n"),
         ("signal.raise_signal(signal.SIGTERM)", 143, ""),
+        ("signal.raise_signal(signal.SIGHUP)", 129, ""),
         ("raise KeyboardInterrupt", 130, "Traceback"),
     ],
 )
@@ -110,6 +111,66 @@ def test_script_that_ends_badly_keeps_its_report_and_code(command, ending, expec
     assert code == expected and "4 steps of torch.optim.SGD" in out
     assert err.startswith(message.format(folder=Path.cwd())) and "profiler" not in err
     assert "eval_frame" not in err
+
+
+@pytest.mark.xla
+def test_a_healthy_run_that_saves_checkpoints_passes_with_our_optimizers(command, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_FUNCTIONALIZATION_META_REF", "0")
+    monkeypatch.setenv("PYTHONPATH", "")
+    monkeypatch.setattr("xla_optim.swap._stand_ins", {})
+    monkeypatch.setattr("xla_optim.swap.after_import", lambda *_: None)
+    saving = "step > 2 and torch.save(optimizer.state_dict(), 'saved.pt')"
+    source = SCRIPT.format(line_11=saving).replace("ones(5)", "ones(977)")
+    source = source.replace(
+        "SGD([param]", "AdamW([param, other := param.detach().neg().requires_grad_()]"
+    )
+    Path("train.py").write_text(source.replace("param * param", "param * other"))
+    code, out, _ = command("--swap", "--json", "--fail-on", "recompile", "train.py")
+    [report] = json.loads(out)["reports"]
+    assert (code, report["optimizers"], report["steady"]["compiles"]) == (0, ["xla_optim.AdamW"], 1)
+
+
+@pytest.mark.xla
+def test_a_script_that_deletes_its_folder(command, monkeypatch):
+    (folder := Path("work").absolute()).mkdir()
+    monkeypatch.chdir(folder)
+    name = script("loss.item(); step == 4 and __import__('shutil').rmtree(os.getcwd())")
+    code, out, _ = command("--html", "page.html", name)
+    assert code == 0 and "train.py:11" in out and "train.py:11" in Page(folder / "page.html").text
+
+
+UNRULY = """\
+import atexit, os, signal, sys, torch
+atexit.register(os.write, 1, b"at exit")
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+log = open("log.txt", "w")
+{streams}
+for step in range(1000):
+    try:
+        optimizer.step()
+        {in_loop}
+    except:
+        pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "streams", "in_loop", "code", "steps"),
+    [
+        ("--json", "sys.stdout.close()", "pass", 0, 1000),
+        ("--json --steps 5", "sys.stdout = sys.stderr = log", "pass", 0, 5),
+        ("", "os.dup2(log.fileno(), 1)", "step == 3 and signal.raise_signal(1)", 129, 4),
+    ],
+)
+def test_no_script_loses_its_report(options, streams, in_loop, code, steps):
+    Path("train.py").write_text(UNRULY.format(streams=streams, in_loop=in_loop))
+    arguments = [sys.executable, "-m", "xla_optim", "profile", *options.split(), "train.py"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, Path("log.txt").read_text()) == (code, ""), done.stderr
+    if options:
+        assert len(json.loads(done.stdout)["reports"][0]["steps"]) == steps
+    else:
+        assert "Nothing ran on an XLA device" in done.stdout
 
 
 class Page(HTMLParser):
@@ -176,7 +237,8 @@ if __name__ == "__main__":
 @pytest.mark.xla
 def test_interrupted_launch_gives_a_report_per_replica():
     Path("launched.py").write_text(LAUNCHED)
-    arguments = ["-m", "xla_optim", "profile", "--json", "--steps", "5000", "launched.py"]
+    arguments = ["-m", "xla_optim", "profile", "--json", "--steps=5000", "--trace=t.json"]
+    arguments.append("launched.py")
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
     assert done.returncode == 143, done.stderr
     reports = json.loads(done.stdout)["reports"]
@@ -185,6 +247,15 @@ def test_interrupted_launch_gives_a_report_per_replica():
         assert 3 <= report["steady"]["steps"] < 4998
         assert ("sync", 15) in [(found["kind"], found["line"]) for found in report["findings"]]
         assert "torch_xla counts per process" in report["notes"][-1]
+    # On one clock only one of them starts at zero, and neither passes the barrier early.
+    events = json.loads(Path("t.json").read_text())["traceEvents"]
+    sixth = [event for event in events if event["name"].split()[:2] == ["step", "6"]]
+    last = [
+        max(x["ts"] + x.get("dur", 0) for x in events if x["pid"] == pid and "ts" in x)
+        for pid in (1, 2)
+    ]
+    assert len(sixth) == 2 and max(x["ts"] + x["dur"] for x in sixth) <= min(last)
+    assert [x["ts"] for x in events if x.get("ts") == 0 and x["tid"] == 1] == [0]
 
 
 CPU_SCRIPT = """\

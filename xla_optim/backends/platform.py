@@ -104,6 +104,10 @@ class Platform:
     def settle(self, tensors: list[Tensor]) -> None:
         """Runs whatever is recorded for these tensors but not launched."""
 
+    def own_programs(self) -> AbstractContextManager[None]:
+        """A context around work of ours that is no part of training."""
+        return contextlib.nullcontext()
+
     def launching(self, device: torch.device, *, compiling: bool) -> AbstractContextManager[None]:
         """A context around a step."""
         return contextlib.nullcontext()

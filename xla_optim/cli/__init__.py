@@ -4,15 +4,19 @@ import argparse
 import importlib
 from collections.abc import Sequence
 
+from xla_optim import __version__
+
 _COMMANDS = {
     "bench": "compare the optimizers with torch.optim and syncfree on the XLA device",
     "doctor": "check the installation and show which back ends it would use",
+    "run": "run an unchanged script with our optimizers in place of torch.optim's",
     "profile": "run a training script and report where its host time goes",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xla-optim", description="Tools for xla_optim.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="command")
     for name, summary in _COMMANDS.items():
         module = importlib.import_module(f"{__name__}.{name}")

@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from xla_optim import config, optimizers, shim
+from xla_optim import __version__, config, optimizers, shim
 from xla_optim.cli import check
 from xla_optim.compat import xla_runtime
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     xla_version, mismatch = xla_runtime.installed_version(), xla_runtime.version_mismatch()
     problems = [mismatch] if mismatch else []
+    _show("xla_optim", __version__)
     _show("python", platform.python_version())
     _show("torch", str(torch.__version__))
     if xla_version is None:

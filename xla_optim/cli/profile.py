@@ -1,15 +1,16 @@
 """``xla-optim profile``: runs a training script under the profiler."""
 
 import argparse
-import importlib.util
 import json
 import os
 import shlex
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
+from xla_optim import swap
+from xla_optim.cli import program
+from xla_optim.cli.streams import Streams
 from xla_optim.profiler.page import render_page
 from xla_optim.profiler.perfetto import render_trace
 from xla_optim.profiler.replicas import profile_replicas
@@ -23,11 +24,9 @@ _FOUND_FAULT, _CANNOT_PROFILE = 1, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # Otherwise one of the script's own options could be taken for the start of one of these.
-    parser.allow_abbrev = False
-    parser.usage = "%(prog)s [options] (script.py | -m module) [arguments ...]"
+    program.add_arguments(parser)
     add = parser.add_argument
-    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("--swap", action="store_true", help="use our optimizers and the shim, as `run` does")
     add("--steps", type=_at_least(1), metavar="N", help="stop after N steps, warm-up included")
     add(
         "--warmup",
@@ -47,90 +46,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KINDS",
         help=f"exit with 1 on findings of these kinds: any of {','.join(_FAULTS)}",
     )
-    add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
-    program = args.program[1:] if args.program[:1] == ["--"] else args.program
-    if not program:
-        return _refuse("name a script to run, or a module after -m")
-    target, *arguments = program
+    chosen, streams = program.read(args), Streams()
     main = Report()
     reports: list[Report] = []
-    with as_main_program(target, arguments, args.is_module):
-        if args.is_module and not _module_exists(target):
-            return _refuse(f"no module named {target!r}")
-        if not args.is_module and not os.path.isfile(target):
-            return _refuse(f"no such script: {target!r}")
-        with (
-            _stdout_to_stderr() if args.json else nullcontext(),
-            profile_replicas(reports, args.warmup, args.steps),
-            profile_into(main, args.warmup, lambda done: done == args.steps),
-        ):
-            exit_code = run_main(target, args.is_module)
-    if main.steps or not reports:
-        reports.insert(0, main)
 
-    command = shlex.join(["-m", *program] if args.is_module else program)
-    written = _write_files(args, reports, command)
-    if args.json:
-        replicas = [report.to_dict() for report in reports]
-        print(
-            json.dumps({"command": command, "exit_code": exit_code, "reports": replicas}, indent=2)
-        )
-    else:
-        print("".join(f"\n{render_text(report)}\n" for report in reports), end="")
-    return exit_code or _verdict(reports, args.fail_on) or (0 if written else _CANNOT_PROFILE)
+    def finish(exit_code: int) -> int:
+        if main.steps or not reports:
+            reports.insert(0, main)
+        exit_code = signalled[0] if signalled and not exit_code else exit_code
+        return _Output(args, streams, reports).write(shlex.join(chosen.words), exit_code)
+
+    if args.swap:
+        swap.swap_optimizers()
+    with (
+        as_main_program(*chosen) as signalled,
+        streams.reserving_stdout() if args.json else nullcontext(),
+        profile_replicas(reports, args.warmup, args.steps),
+        profile_into(
+            main,
+            args.warmup,
+            lambda done: done == args.steps or bool(signalled),
+            exit_now=lambda: os._exit(finish(0)),
+        ),
+    ):
+        exit_code = run_main(chosen.target, chosen.is_module)
+    return finish(exit_code)
 
 
-def _verdict(reports: list[Report], faults: list[str]) -> int:
-    if not faults:
+class _Output:
+    def __init__(self, args: argparse.Namespace, streams: Streams, reports: list[Report]) -> None:
+        self._args, self._streams, self._reports = args, streams, reports
+
+    def write(self, command: str, exit_code: int) -> int:
+        """Returns the command's exit code."""
+        args, reports, written = self._args, self._reports, []
+        if args.html:
+            written.append(self._write_file(args.html, render_page(reports, command)))
+        if args.trace:
+            written.append(self._write_file(args.trace, json.dumps(render_trace(reports))))
+        if args.json:
+            replicas = [report.to_dict() for report in reports]
+            whole = {"command": command, "exit_code": exit_code, "reports": replicas}
+            self._streams.print(json.dumps(whole, indent=2))
+        else:
+            self._streams.print("\n".join(f"\n{render_text(report)}" for report in reports))
+        return exit_code or self._verdict() or (0 if all(written) else _CANNOT_PROFILE)
+
+    def _verdict(self) -> int:
+        if not (faults := self._args.fail_on):
+            return 0
+        if not all(report.used_xla and report.steady.steps for report in self._reports):
+            self._say("--fail-on cannot judge a run with no XLA step after the warm-up")
+            return _CANNOT_PROFILE
+        found = {finding.kind for report in self._reports for finding in report.findings}
+        if failed := [fault for fault in _FAULTS if fault in faults and fault in found]:
+            self._say(f"failing on {', '.join(failed)}")
+            return _FOUND_FAULT
         return 0
-    if not all(report.used_xla and report.steady.steps for report in reports):
-        return _refuse("--fail-on cannot judge a run with no XLA step after the warm-up")
-    found = {finding.kind for report in reports for finding in report.findings}
-    if failed := [fault for fault in _FAULTS if fault in faults and fault in found]:
-        _say(f"failing on {', '.join(failed)}")
-        return _FOUND_FAULT
-    return 0
 
-
-def _write_files(args: argparse.Namespace, reports: list[Report], command: str) -> bool:
-    outputs = []
-    if args.html:
-        outputs.append((args.html, render_page(reports, command)))
-    if args.trace:
-        outputs.append((args.trace, json.dumps(render_trace(reports))))
-    written = True
-    for path, content in outputs:
+    def _write_file(self, path: Path, content: str) -> bool:
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)  # The script may have deleted it.
             path.write_text(content, encoding="utf-8", errors="backslashreplace")
-            _say(f"wrote {path}")
         except OSError as error:
-            _say(f"cannot write {path}: {error.strerror}")
-            written = False
-    return written
+            self._say(f"cannot write {path}: {error.strerror}")
+            return False
+        self._say(f"wrote {path}")
+        return True
 
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Redirect the descriptor too: native code and replica processes write to it directly."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-def _module_exists(name: str) -> bool:
-    # Only the top level: looking deeper would run the package's code before the profile starts.
-    top_level = name.partition(".")[0]
-    return bool(top_level) and importlib.util.find_spec(top_level) is not None
+    def _say(self, message: str) -> None:
+        self._streams.print(f"xla-optim profile: {message}", error=True)
 
 
 def _at_least(minimum: int) -> Callable[[str], int]:
@@ -160,13 +148,3 @@ def _output_file(text: str) -> Path:
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"no permission to write {text!r}")
     return path
-
-
-def _say(message: str) -> None:
-    sys.stdout.flush()
-    print(f"xla-optim profile: {message}", file=sys.stderr)
-
-
-def _refuse(message: str) -> int:
-    _say(message)
-    return _CANNOT_PROFILE

@@ -57,7 +57,8 @@ def graph_hash(outputs: list[Tensor], donated: Sequence[Tensor], *, and_compile:
     with _donating(donated):
         found = bytes(bindings()._get_graph_hash(outputs))
         if and_compile:
-            bindings()._xla_warm_up_cache(outputs, [])
+            with xla_runtime.own_programs():
+                bindings()._xla_warm_up_cache(outputs, [])
     return found
 
 

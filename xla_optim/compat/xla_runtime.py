@@ -161,7 +161,27 @@ def pending_graph_hash(tensor: Tensor) -> bytes | None:
 
 def compute(tensors: list[Tensor]) -> None:
     """Turn these tensors, and no others, into device data."""
-    bindings()._xla_sync_multi(current(tensors), devices=[], wait=False, sync_xla_data=True)
+    with own_programs():
+        bindings()._xla_sync_multi(current(tensors), devices=[], wait=False, sync_xla_data=True)
+
+
+own_compiles = 0
+
+
+@contextlib.contextmanager
+def own_programs() -> Iterator[None]:
+    """Counts what the block compiles as ours, so that nobody takes it for the training graph."""
+    global own_compiles
+
+    def unclaimed() -> int:
+        return (bindings()._xla_counter_value("UncachedCompile") or 0) - own_compiles
+
+    before = unclaimed()
+    try:
+        yield
+    finally:
+        claimed = max(unclaimed() - before, 0)
+        own_compiles += claimed
 
 
 def launch_if_pending(tensors: list[Tensor]) -> None:

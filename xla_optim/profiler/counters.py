@@ -25,6 +25,11 @@ def trains_on_xla(optimizer: torch.optim.Optimizer) -> bool:
     return any(p.is_xla for group in optimizer.param_groups for p in group["params"])
 
 
+def gradient_bytes(optimizer: torch.optim.Optimizer) -> int:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return sum(p.numel() * p.itemsize for p in params if p.is_xla and p.grad is not None)
+
+
 def runs_eagerly() -> bool:
     """Whether torch_xla executes each op at once, and so needs no sync."""
     return xla_metrics() is not None and xla_runtime.is_eager()
@@ -43,6 +48,7 @@ class Events:
     host_reads: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)
     compiles: int = 0
+    own_compiles: int = 0  # Those among them that are xla_optim's small programs.
     compile_ms: float = 0.0
     executions: int = 0
     dynamo_executions: int = 0
@@ -73,6 +79,7 @@ class Meter:
             host_reads=scalar_reads + copies,
             fallbacks=fallbacks,
             compiles=int(grown["compiles"]),
+            own_compiles=int(grown["own_compiles"]),
             compile_ms=grown["compile_ns"] / 1e6,
             executions=int(grown["executions"] + grown["dynamo_executions"]),
             dynamo_executions=int(grown["dynamo_executions"]),
@@ -90,6 +97,7 @@ def _running_totals(metrics: Any) -> dict[str, float]:
     lazy, eager = samples("CompileTime"), samples("EagerOpCompileTime")
     return {
         "compiles": lazy[0] + eager[0],
+        "own_compiles": xla_runtime.own_compiles,
         "compile_ns": lazy[1] + eager[1],
         # Each execution looks its graph up first. ExecuteTime would lag: it is asynchronous.
         "executions": count("CachedCompile") + count("UncachedCompile"),

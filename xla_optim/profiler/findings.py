@@ -12,6 +12,8 @@ from xla_optim.profiler.tracing import RankedOp
 
 # Meta references are worth a finding once they are this part of the optimizer's op time.
 _NOTABLE_META_SHARE = 0.2
+# Elsewhere, once they are this part of the step and this long.
+_NOTABLE_STEP_SHARE, _NOTABLE_MS = 0.1, 2.0
 
 
 def fill_report(report: Report, recorder: Recorder) -> None:
@@ -21,12 +23,13 @@ def fill_report(report: Report, recorder: Recorder) -> None:
     report.steps = [*recorder.first_steps, *recorder.last_steps]
     report.warmup, report.steady = recorder.warmup_totals, recorder.steady_totals
     report.ops = [entry.op for entry in ranking]
-    report.findings = _findings(recorder, ranking) if recorder.used_xla else []
+    report.findings = _findings(report, recorder, ranking) if recorder.used_xla else []
+    report.advice = _advice(report, recorder) if recorder.used_xla else []
     report.notes = _notes(report, recorder)
     report._spans = [*recorder.phase_spans, *recorder.op_spans]
 
 
-def _findings(recorder: Recorder, ranking: list[RankedOp]) -> list[Finding]:
+def _findings(report: Report, recorder: Recorder, ranking: list[RankedOp]) -> list[Finding]:
     findings = []
     for cause, tally in recorder.recompiles.tallies():
         message = f"{plural(tally.count, 'late compile')} in {tally.when()}: {cause.detail}"
@@ -35,7 +38,7 @@ def _findings(recorder: Recorder, ranking: list[RankedOp]) -> list[Finding]:
 
     # One-off reads are normal in the warm-up, so it is judged only if nothing followed it.
     transfers = recorder.ledger.tallies(warmup=not recorder.steady_totals.steps)
-    for transfer, tally in sorted(transfers.items(), key=lambda item: -item[1].count):
+    for transfer, tally in sorted(_merged(transfers).items(), key=lambda item: -item[1].count):
         findings.append(_transfer_finding(transfer, tally))
 
     steps = recorder.tracing.steps
@@ -46,8 +49,61 @@ def _findings(recorder: Recorder, ranking: list[RankedOp]) -> list[Finding]:
             f"in {timing.seconds * 1e3:.1f} ms a step"
         )
         tally = Tally(timing.calls, first_steps=steps)
-        findings.append(_finding("tracing", message, remedies.CLIPPING, site, tally))
+        remedy = remedies.for_clipping(
+            by_trainer=recorder.tracing.clips_for_trainer, optimizer_clips=recorder.optimizer_clips
+        )
+        findings.append(_finding("tracing", message, remedy, site, tally))
+    return findings + _in_place_findings(report, recorder)
+
+
+def _merged(transfers: dict[Transfer, Tally]) -> dict[Transfer, Tally]:
+    """Which of an optimizer's lines reads is all one to its user. The first stands for all."""
+    firsts: dict[Transfer, Transfer] = {}
+    merged: dict[Transfer, Tally] = {}
+    for transfer, tally in transfers.items():
+        site = transfer.site
+        key = transfer._replace(site=site._replace(origin=None)) if site else transfer
+        first = firsts.setdefault(key, transfer) if transfer.optimizer else transfer
+        merged.setdefault(first, Tally()).absorb(tally)
+    return merged
+
+
+def _in_place_findings(report: Report, recorder: Recorder) -> list[Finding]:
+    notable_ms = max(_NOTABLE_MS, _NOTABLE_STEP_SHARE * report.median_ms.get("total", 0))
+    findings = []
+    for site, timing in recorder.tracing.in_place.items():
+        if timing.meta_seconds * 1e3 > notable_ms:
+            message = (
+                f"in-place ops outside the optimizer take {timing.seconds * 1e3:.1f} ms a step, "
+                f"{timing.meta_seconds / timing.seconds:.0%} of it in meta references"
+            )
+            tally = Tally(timing.calls, first_steps=recorder.tracing.steps[-1:])
+            findings.append(_finding("tracing", message, remedies.IN_PLACE, site, tally))
     return findings
+
+
+def _advice(report: Report, recorder: Recorder) -> list[Finding]:
+    """What a healthy run could still gain."""
+    advice, median, steady = [], report.median_ms, report.steady
+    if size := recorder.live_gradient_bytes:
+        message = (
+            f"{size / 2**20:,.1f} MB of gradients are alive at the sync, so the device keeps and "
+            "writes them out, and cannot fuse them into the update"
+        )
+        advice.append(Finding("gradients", message, remedies.LIVE_GRADIENTS, 1))
+    is_steady = not any(x.kind in ("recompile", "fallback") for x in report.findings)
+    is_one_graph = is_steady and steady.executions < 2 * steady.steps and not recorder.used_dynamo
+    traced = median.get("forward", 0) + median.get("backward", 0)
+    if (
+        recorder.is_all_ours
+        and is_one_graph
+        and traced > max(_NOTABLE_MS, median.get("total", 0) / 2)
+    ):
+        message = (
+            f"forward and backward trace the same graph again, in up to {traced:.1f} ms a step"
+        )
+        advice.append(Finding("capture", message, remedies.CAPTURE, 1))
+    return advice
 
 
 def _transfer_finding(transfer: Transfer, tally: Tally) -> Finding:
@@ -115,7 +171,7 @@ def _limits(report: Report, recorder: Recorder) -> list[str]:
     if recorder.ledger.overflowed:
         notes.append("Too many lines read from the device to list: the last ones are merged.")
     if recorder.used_dynamo:
-        notes.append("torch.compile is in use, so only optimizer.step() was probed.")
+        notes.append("torch.compile or capture is in use, so only optimizer.step() was probed.")
     if not MetaTimer.available():
         notes.append("Another Python profiler is running, so meta references were not timed.")
     rest = recorder.open_step

@@ -8,7 +8,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from xla_optim.backends.xla import packs
 from xla_optim.compat import xla_runtime
 from xla_optim.profiler.closures import StepArguments, around_closure
 from xla_optim.profiler.counters import xla_metrics
@@ -164,7 +165,9 @@ def _as_read(original: Function, spelling: str, may_read: Callable[..., bool]) -
         recorder = _current_recorder()
         if recorder is None or recorder.reading:
             return original(*args, **kwargs)
-        with recorder.host_read(spelling):
+        # Reading a row of packed state compiles a slice.
+        is_ours = isinstance(args[0], torch.Tensor) and packs.is_row(args[0])
+        with recorder.host_read(spelling), xla_runtime.own_programs() if is_ours else nullcontext():
             return original(*args, **kwargs)
 
     return run_as_read

@@ -29,9 +29,10 @@ def _report(report: Report) -> str:
     notes = "".join(f'<p class="note">{escape(note)}</p>' for note in report.notes)
     if not report.steps or not report.used_xla:
         return f"<article>{notes}</article>"
-    findings = "".join(map(_finding, report.findings))
+    findings = "".join(map(_finding, text.by_cause(report.findings)))
     sections = {
         "Findings": findings or f'<p class="clean">{text.NO_FINDINGS}</p>',
+        text.ADVICE: "".join(map(_finding, report.advice)),
         "Host time per step": _timeline(report),
         "Optimizer ops by tracing time": _ops(report) if report.ops else "",
         "Counts": _table(text.totals_table(report))

@@ -10,17 +10,19 @@ _TRACKS = ("steps", "phases", "optimizer ops (probed steps)")
 
 
 def render_trace(reports: Sequence[Report]) -> dict[str, Any]:
-    events = [event for pid, report in enumerate(reports, 1) for event in _events(report, pid)]
+    zero = min((span.start_ms for report in reports for span in report._spans), default=0.0)
+    events = [x for pid, report in enumerate(reports, 1) for x in _events(report, pid, zero)]
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _events(report: Report, pid: int) -> Iterator[dict[str, Any]]:
+def _events(report: Report, pid: int, zero: float) -> Iterator[dict[str, Any]]:
     def name(kind: str, track: int, label: str) -> dict[str, Any]:
         return {"ph": "M", "name": kind, "pid": pid, "tid": track, "args": {"name": label}}
 
     def interval(label: str, track: int, first: Span, last: Span) -> dict[str, Any]:
         # Whole microseconds, so that rounding cannot make neighbours overlap.
-        start, end = round(first.start_ms * 1e3), round((last.start_ms + last.duration_ms) * 1e3)
+        times = (first.start_ms, last.start_ms + last.duration_ms)
+        start, end = (round((time - zero) * 1e3) for time in times)
         return {"ph": "X", "name": label, "pid": pid, "tid": track, "ts": start, "dur": end - start}
 
     yield name("process_name", 0, "host" if report.replica is None else f"replica {report.replica}")

@@ -11,7 +11,7 @@ from torch import overrides
 from xla_optim.compat import xla_runtime
 from xla_optim.profiler.counters import copy_counts, xla_metrics
 from xla_optim.profiler.meta_timer import MetaTimer
-from xla_optim.profiler.sites import Site, current_site
+from xla_optim.profiler.sites import Site, current_site, is_called_from
 
 _MAX_CALLS = 100_000
 _MAX_HASHES = 1_000
@@ -20,6 +20,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOT_OPS = ("__get__", "__set__", "_set_grad_enabled")
 # torch_xla replaces `clip_grad_norm_` with a version of its own.
 _CLIPPING_FILES = ("torch/nn/utils/clip_grad.py", "torch_xla/_patched_functions.py")
+_AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 _OPERATORS = {"__setitem__": "tensor[...] = ...", "__getitem__": "tensor[...]"}
 
 
@@ -69,6 +70,8 @@ class Probe(overrides.TorchFunctionMode):
         self.calls: list[Call] = []
         self.optimizer_ops: dict[tuple[type, str, Site | None], OpTime] = {}
         self.clipping: dict[Site, OpTime] = {}
+        self.in_place: dict[Site, OpTime] = {}  # Outside the optimizer.
+        self.clips_for_trainer = False
         self.inside_op = False
         self._listener = listener
         self._metrics = xla_metrics()
@@ -110,12 +113,17 @@ class Probe(overrides.TorchFunctionMode):
         site, optimizer = current_site(), self._listener.stepping
         clips = site is not None and (site.origin or "").startswith(_CLIPPING_FILES)
         copies, timer, start = copy_counts(self._metrics), MetaTimer(), time.perf_counter()
-        result = timer.run(func, args, kwargs) if optimizer or clips else func(*args, **kwargs)
+        in_place = name.endswith("_") and (not name.endswith("__") or name in _AUGMENTED)
+        is_timed = optimizer or clips or in_place
+        result = timer.run(func, args, kwargs) if is_timed else func(*args, **kwargs)
 
         copied = copy_counts(self._metrics) != copies
         waited = copied and self._listener.on_probed_copy(name, site)
         timing = OpTime(1, timer.seconds, timer.meta_seconds)
+        if in_place and site is not None and not (optimizer or clips):
+            self.in_place.setdefault(site, OpTime()).add(timing)
         if clips and site is not None:
+            self.clips_for_trainer = is_called_from("transformers.trainer")
             self.clipping.setdefault(site._replace(origin=None), OpTime()).add(timing)
         # An op that waited for the device spent its time on something other than tracing.
         if optimizer and not waited:

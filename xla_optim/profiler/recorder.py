@@ -11,7 +11,14 @@ from typing import NamedTuple
 
 import torch
 
-from xla_optim.profiler.counters import Meter, runs_eagerly, trains_on_xla, xla_metrics
+from xla_optim.optimizer import Optimizer, groups_of
+from xla_optim.profiler.counters import (
+    Meter,
+    gradient_bytes,
+    runs_eagerly,
+    trains_on_xla,
+    xla_metrics,
+)
 from xla_optim.profiler.ledger import Ledger, Transfer
 from xla_optim.profiler.probe import Probe
 from xla_optim.profiler.recompiles import Hyperparameters, Recompiles, hyperparameters
@@ -54,6 +61,10 @@ class Recorder:
         self.optimizer_names: dict[str, None] = {}
         self.used_xla = self.used_dynamo = self.shares_process = self.reading = False
         self.open_step = Step(1)
+        self.live_gradient_bytes = 0  # At the sync of the last probed step.
+        self.is_all_ours, self.optimizer_clips = True, False
+        # Called in place of the next update, if the script has caught `StopRequested`.
+        self.on_stop_ignored: Callable[[], None] = lambda: None
 
         self._warmup, self._should_stop = warmup, should_stop
         self._schedule = ProbeSchedule(warmup)
@@ -61,12 +72,14 @@ class Recorder:
         self._phases = [_Phase("forward")]
         self._probe: Probe | None = None
         self._step_counts = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
-        self._stepped: dict[int, type] = {}
+        self._stepped: dict[int, torch.optim.Optimizer] = {}
+        self._own_compiles, self._is_stopping = 0, False
         self._settings: Hyperparameters = {}
         self._synced = self._last_synced = False
         # The timeline's clock stands still during bookkeeping: its zero moves forward instead.
         self._zero = self._paused_at = time.perf_counter()
         self._phase_start = 0.0
+        self._span_start = self._zero  # Spans keep the machine's clock, which replicas share.
 
     @property
     def stepping(self) -> type | None:
@@ -102,6 +115,8 @@ class Recorder:
                 self._next_step()
 
     def enter_optimizer(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
+        if self._is_stopping:
+            self.on_stop_ignored()
         with self._off_the_clock():
             self._end_segment()
             # A wrapper such as ZeRO, or a subclass, steps another optimizer within its own step.
@@ -140,8 +155,7 @@ class Recorder:
             return self._settle(self.ledger.add_probed, f"inside {name}", site)
 
     def on_probed_op(self, name: str, start: float, seconds: float) -> None:
-        start_ms = (start - self._zero) * 1e3
-        self.op_spans.append(Span(name, self.open_step.number, start_ms, seconds * 1e3))
+        self.op_spans.append(Span(name, self.open_step.number, start * 1e3, seconds * 1e3))
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:
@@ -158,8 +172,9 @@ class Recorder:
         now = (self._paused_at - self._zero) * 1e3
         elapsed, field = now - self._phase_start, f"{phase.name}_ms"
         setattr(step, field, getattr(step, field) + elapsed)
-        self.phase_spans.append(Span(phase.name, step.number, self._phase_start, elapsed))
-        self._phase_start = now
+        start, end = self._span_start * 1e3, self._paused_at * 1e3
+        self.phase_spans.append(Span(phase.name, step.number, start, end - start))
+        self._phase_start, self._span_start = now, self._paused_at
         if phase.name == "backward":
             # The backward pass is one call, so no probe could name a better line.
             self._settle(self.ledger.add_located, "inside backward", phase.site)
@@ -171,6 +186,7 @@ class Recorder:
         """Book the events since the last call. Returns whether data came back from the device."""
         events, step = self._meter.read(), self.open_step
         step.compiles += events.compiles
+        self._own_compiles += events.own_compiles
         step.compile_ms += events.compile_ms
         step.executions += events.executions
         step.host_reads += events.host_reads
@@ -188,11 +204,16 @@ class Recorder:
         # Optimizers that take turns each bring a graph of their own, so each has a warm-up.
         within_reach = self.open_step.number <= self._warmup * min(len(self._step_counts), 4)
         self.open_step.warmup |= count <= self._warmup and within_reach
-        self._stepped[id(optimizer)] = type(optimizer)
+        self._stepped[id(optimizer)] = optimizer
         self._settings = hyperparameters(optimizer)
         if count == 1:
             self.optimizer_names[qualified_name(type(optimizer))] = None
             self.used_xla |= trains_on_xla(optimizer)
+            self.is_all_ours &= isinstance(optimizer, Optimizer)
+            if isinstance(optimizer, Optimizer):
+                self.optimizer_clips |= any(
+                    x.get("max_grad_norm") is not None for x in groups_of(optimizer)
+                )
 
     def _forget_failed_step(self) -> None:
         while (step_frame := self._phases[-1].frame) is not None:
@@ -206,6 +227,7 @@ class Recorder:
     def _next_step(self) -> None:
         self._close_step()
         if self._should_stop is not None and self._should_stop(self.open_step.number - 1):
+            self._is_stopping = True
             raise StopRequested
         self._plan_probe()
 
@@ -217,14 +239,17 @@ class Recorder:
         (self.first_steps if is_early else self.last_steps).append(step)
         if probe is not None:
             self.tracing.add(probe)
+            self.live_gradient_bytes = self._synced * sum(
+                map(gradient_bytes, self._stepped.values())
+            )
 
         wants_probe = self.recompiles.close_step(
             step.number,
-            0 if step.warmup else step.compiles,
+            0 if step.warmup else max(step.compiles - self._own_compiles, 0),
             synced=self._synced or runs_eagerly(),
             transfers=self.ledger.in_this_step(),
             settings=self._settings,
-            optimizer=list(self._stepped.values())[-1],
+            optimizer=type(list(self._stepped.values())[-1]),
             probe=probe,
         )
         if wants_probe and (
@@ -233,7 +258,7 @@ class Recorder:
             self.recompiles.stop_waiting()
         if due := self.ledger.close_step(step.number, step.warmup):
             self._schedule.request(due, step.probed and due == step.number + 1)
-        self._last_synced = self._synced
+        self._last_synced, self._own_compiles = self._synced, 0
         self.open_step, self._stepped, self._synced = Step(step.number + 1), {}, False
 
     def _plan_probe(self) -> None:

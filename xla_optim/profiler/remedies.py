@@ -1,15 +1,19 @@
 """The advice that goes with each kind of finding."""
 
 import xla_optim
+from xla_optim.conversion import equivalent
 
-CLIPPING = (
-    "Pass max_grad_norm= to an xla_optim optimizer and drop this call: it then clips inside "
-    "the one traced update."
-)
 _SHIM = (
     "set TORCH_DISABLE_FUNCTIONALIZATION_META_REF=1 and import xla_optim, or run it under "
     "xla_optim.skip_meta_reference()"
 )
+KEEPING = " To keep this optimizer, "
+IN_PLACE = (
+    f"Turn the shim on: {_SHIM}. If this is a moving average of the weights, ema_decay= on an "
+    "xla_optim optimizer keeps one inside the update."
+)
+LIVE_GRADIENTS = "Call optimizer.zero_grad() after optimizer.step() and before the sync."
+CAPTURE = "Put the step into a function under @xla_optim.capture, which replays its graph."
 _READS = {
     "if tensor:": (
         "Compute both sides and choose with torch.where. To clip gradients or skip a bad step, "
@@ -51,19 +55,33 @@ def for_optimizer(optimizer: type) -> str:
             "Check this optimizer's hooks and overrides, and that XLA_OPTIM_BACKEND is unset; "
             "otherwise please report it as a bug in xla_optim."
         )
-    ours = _our_class_named_like(optimizer)
+    ours = equivalent(optimizer)
     if ours is None:
         return (
             "Write the update as an xla_optim.Rule, which is traced once, and make "
             "decisions on values with xla_optim.ops.where."
         )
-    if qualified_name(optimizer).startswith("torch.optim."):
-        return f"Use xla_optim.{ours.__name__}, or call xla_optim.convert(optimizer)."
-    return f"Use xla_optim.{ours.__name__}, after checking that its options match."
+    return f"Use xla_optim.{ours.__name__}, or call xla_optim.convert(optimizer)." + (
+        "" if ours is xla_optim.AdamWScheduleFree else " `xla-optim run` does that for a script."
+    )
 
 
 def for_meta_references(optimizer: type) -> str:
-    return f"{for_optimizer(optimizer)} To keep this optimizer, {_SHIM}."
+    return f"{for_optimizer(optimizer)}{KEEPING}{_SHIM}."
+
+
+def for_clipping(*, by_trainer: bool, optimizer_clips: bool) -> str:
+    if by_trainer:
+        return (
+            "The Trainer traces this to log the norm, whatever its max_grad_norm. The shim, which "
+            "`xla-optim run` turns on, makes it cheaper."
+        )
+    if optimizer_clips:
+        return "The optimizer clips already. Drop this call: optimizer.grad_norm has the norm."
+    return (
+        "Pass max_grad_norm= to an xla_optim optimizer and drop this call: it then clips inside "
+        "the one traced update."
+    )
 
 
 def for_read(spelling: str, optimizer: type | None) -> str:
@@ -91,11 +109,3 @@ def for_repeated_compiles(optimizer: type) -> str:
     if issubclass(optimizer, xla_optim.Optimizer):
         return advice
     return f"{advice} If they are in the optimizer: {for_optimizer(optimizer)}"
-
-
-def _our_class_named_like(optimizer: type) -> type | None:
-    for name, value in vars(xla_optim).items():
-        is_optimizer = isinstance(value, type) and issubclass(value, xla_optim.Optimizer)
-        if is_optimizer and name != "Optimizer" and name.lower() == optimizer.__name__.lower():
-            return value  # type: ignore[no-any-return]
-    return None

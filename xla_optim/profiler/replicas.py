@@ -1,16 +1,12 @@
 """Follows a script into the processes that `torch_xla.launch` starts."""
 
-import importlib.abc
-import importlib.util
 import pickle
 import signal
-import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
@@ -19,7 +15,9 @@ from xla_optim.compat.xla_runtime import LAUNCHER, LAUNCHER_MODULE
 from xla_optim.profiler.hooks import Function, wrapped
 from xla_optim.profiler.recorder import StopRequested
 from xla_optim.profiler.report import Report
+from xla_optim.profiler.script import STOP_SIGNALS
 from xla_optim.profiler.session import profile_into
+from xla_optim.startup.xla_optim_imports import after_import
 
 _STOP_FILE = "stop"
 
@@ -50,12 +48,7 @@ def profile_replicas(reports: list[Report], warmup: int, step_limit: int | None)
         def hook(module: ModuleType) -> None:
             stack.enter_context(wrapped(module, LAUNCHER, follow))
 
-        if LAUNCHER_MODULE in sys.modules:
-            hook(sys.modules[LAUNCHER_MODULE])
-        else:
-            finder = _AfterImport(LAUNCHER_MODULE, hook)
-            sys.meta_path.insert(0, finder)
-            stack.callback(sys.meta_path.remove, finder)
+        stack.callback(after_import(LAUNCHER_MODULE, hook))
         yield
 
 
@@ -94,7 +87,7 @@ def _touch_on_interrupt(path: Path) -> Iterator[None]:
 
     handlers: dict[int, Function] = {}
     if threading.current_thread() is threading.main_thread():
-        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        for stop_signal in (signal.SIGINT, *STOP_SIGNALS):
             if callable(handler := signal.getsignal(stop_signal)):
                 handlers[stop_signal] = handler
                 signal.signal(stop_signal, touch_then_handle)
@@ -103,30 +96,3 @@ def _touch_on_interrupt(path: Path) -> Iterator[None]:
     finally:
         for number, original in handlers.items():
             signal.signal(number, original)
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Calls back once a module has been imported, without importing it early."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name: str | None = name
-        self._callback = callback
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if fullname != self._name:
-            return None
-        self._name = None
-        spec = importlib.util.find_spec(fullname)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_then_call_back(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                self._callback(module)
-
-            loader.exec_module = execute_then_call_back
-        return spec

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-Kind = Literal["sync", "fallback", "recompile", "tracing"]
+Kind = Literal["sync", "fallback", "recompile", "tracing", "gradients", "capture"]
 PHASES = ("forward", "backward", "optimizer", "sync")
 
 
@@ -95,6 +95,7 @@ class Report:
     steady: Totals
     ops: list[Op]
     findings: list[Finding]
+    advice: list[Finding]
     notes: list[str]
     replica: int | None = None
     _spans: list[Span] = field(init=False)
@@ -134,6 +135,7 @@ class Report:
             "warmup": asdict(self.warmup),
             "steady": asdict(self.steady),
             "findings": [asdict(finding) for finding in self.findings],
+            "advice": [asdict(finding) for finding in self.advice],
             "ops": [asdict(op) for op in self.ops],
             "notes": self.notes,
             "steps": [asdict(step) for step in self.steps],

@@ -5,24 +5,36 @@ import runpy
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType, TracebackType
 
 from xla_optim.profiler.recorder import StopRequested
 
+# Job schedulers and closed terminals stop a run with these, which would lose the report.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+
 
 @contextmanager
-def as_main_program(target: str, arguments: Sequence[str], is_module: bool) -> Iterator[None]:
-    """Give the block the `sys.argv` and `sys.path` that `python` would give the target."""
-    argv, path = sys.argv, sys.path[:]
+def as_main_program(target: str, arguments: Sequence[str], is_module: bool) -> Iterator[list[int]]:
+    """Give the block the `sys.argv` and `sys.path` that `python` would give the target.
+
+    Yields a list that gains the exit code of each stop signal, even if the target catches it.
+    """
+
+    def exit_on_signal(number: int, frame: FrameType | None) -> None:
+        signalled.append(128 + number)
+        raise SystemExit(128 + number)
+
+    argv, path, signalled = sys.argv, sys.path[:], list[int]()
     sys.argv = [target, *arguments]
     sys.path[:1] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))]
-    # Job schedulers stop a run with SIGTERM, which by default would lose the report.
-    handler = signal.signal(signal.SIGTERM, _exit_on_signal)
+    heeded = [x for x in STOP_SIGNALS if signal.getsignal(x) is not signal.SIG_IGN]  # As by nohup.
+    handlers = {number: signal.signal(number, exit_on_signal) for number in heeded}
     try:
-        yield
+        yield signalled
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         sys.argv, sys.path[:] = argv, path
 
 
@@ -38,11 +50,13 @@ def run_main(target: str, is_module: bool) -> int:
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return request.code or 0
-        print(request.code, file=sys.stderr)
+        with suppress(Exception):  # The script may have closed the stream.
+            print(request.code, file=sys.stderr)
         return 1
     except BaseException as error:
         traceback = _without_our_frames(error.__traceback__)
-        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+        with suppress(BaseException):  # Its own hook may raise, or exit.
+            sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
@@ -61,7 +75,3 @@ def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
         callee_is_ours = is_ours
     return kept
-
-
-def _exit_on_signal(number: int, frame: FrameType | None) -> None:
-    raise SystemExit(128 + number)

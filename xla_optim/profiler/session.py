@@ -1,7 +1,7 @@
 """`xla_optim.profile()`: profiles the steps of a block."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from xla_optim.profiler.findings import fill_report
@@ -40,9 +40,20 @@ def profile(*, warmup: int = DEFAULT_WARMUP) -> Iterator[Report]:
 
 @contextmanager
 def profile_into(
-    report: Report, warmup: int, should_stop: StopRule | None = None
+    report: Report,
+    warmup: int,
+    should_stop: StopRule | None = None,
+    exit_now: Callable[[], None] | None = None,
 ) -> Iterator[None]:
+    """`exit_now` is for a script that goes on after it was stopped. It finds the report filled."""
+
+    def fill_and_exit() -> None:
+        if exit_now is not None:
+            fill_report(report, recorder)
+            exit_now()
+
     recorder = Recorder(warmup, should_stop)
+    recorder.on_stop_ignored = fill_and_exit
     try:
         with recording(recorder):
             yield

@@ -1,10 +1,12 @@
 """Finds the line of the user's code, and of the library, that is running now."""
 
+import contextlib
 import enum
 import functools
 import os
 import sys
 import sysconfig
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -62,9 +64,15 @@ def current_site() -> Site | None:
     return Site(best.f_code.co_filename, best.f_lineno, origin)
 
 
+def is_called_from(module: str) -> bool:
+    return any(x.f_globals.get("__name__") == module for x, _ in traceback.walk_stack(None))
+
+
 def display_path(path: str) -> str:
     """`path` without the working directory or site-packages in front."""
-    return _package_path(path).removeprefix(os.getcwd() + os.sep)
+    with contextlib.suppress(FileNotFoundError):  # The script has deleted it.
+        return _package_path(path).removeprefix(os.getcwd() + os.sep)
+    return _package_path(path)
 
 
 def _package_path(path: str) -> str:

@@ -1,8 +1,11 @@
 """Renders a report as plain text, and holds the wording that the HTML page shares."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
+from xla_optim.profiler.remedies import KEEPING
 from xla_optim.profiler.report import PHASES, Finding, Report, Step
 from xla_optim.profiler.sites import display_path
 
@@ -15,6 +18,7 @@ PHASE_LABELS = {
     "sync": "sync",
 }
 NO_FINDINGS = "No host reads, CPU fallbacks, late compiles or slow tracing."
+ADVICE = "Could be faster"
 _WIDTH = 100
 _LISTED_STEPS, _LISTED_OPS = 12, 8
 
@@ -28,15 +32,32 @@ def render_text(report: Report) -> str:
         blocks += [_aligned(totals_table(report)), _aligned(step_table(report, _LISTED_STEPS))]
         if report.ops:
             blocks.append(_aligned(_op_table(report), text_columns=(0, 4)))
-        blocks.append([f"{plural(len(report.findings), 'finding')}:"] if report.findings else [])
-        remedies = [finding.remedy for finding in report.findings]
-        for number, finding in enumerate(report.findings, 1):
+        findings = by_cause(report.findings)
+        blocks.append([f"{plural(len(findings), 'finding')}:" if findings else NO_FINDINGS])
+        remedies = [finding.remedy for finding in findings]
+        for number, finding in enumerate(findings, 1):
             first = remedies.index(finding.remedy) + 1
             remedy = finding.remedy if first == number else f"as for {first}."
             blocks.append(_finding_lines(number, finding, remedy))
-        blocks.append([] if report.findings else [NO_FINDINGS])
+        blocks.append([f"{ADVICE}:"] if report.advice else [])
+        blocks += [_finding_lines(i, x, x.remedy) for i, x in enumerate(report.advice, 1)]
     blocks += [textwrap.wrap(note, _WIDTH) for note in report.notes]
     return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
+
+
+def by_cause(findings: Sequence[Finding]) -> list[Finding]:
+    """Joins those that have one line and one remedy, such as all that one optimizer causes."""
+    alike: dict[object, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        alike[finding.file, finding.line, finding.remedy.partition(KEEPING)[0]].append(finding)
+    return [
+        replace(
+            first,
+            message="; ".join([first.message, *(f"[{x.kind}] {x.message}" for x in others)]),
+            remedy=max((x.remedy for x in (first, *others)), key=len),
+        )
+        for first, *others in alike.values()
+    ]
 
 
 def plural(count: int, noun: str) -> str:

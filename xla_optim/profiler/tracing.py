@@ -17,6 +17,8 @@ class TracingTimes:
     def __init__(self) -> None:
         self.steps: list[int] = []
         self.clipping: dict[Site, OpTime] = {}
+        self.in_place: dict[Site, OpTime] = {}
+        self.clips_for_trainer = False
         self._ops: dict[tuple[type, str, Site | None], OpTime] = {}
 
     def add(self, probe: Probe) -> None:
@@ -26,6 +28,9 @@ class TracingTimes:
             self._ops.clear()
         self.steps.append(probe.step)
         self.clipping = probe.clipping or self.clipping
+        self.clips_for_trainer |= probe.clips_for_trainer
+        if probe.whole_step:  # What only the first steps do, such as set-up, drops out.
+            self.in_place = probe.in_place
         for key, timing in probe.optimizer_ops.items():
             # The minimum, since a busy machine only ever adds time.
             self._ops[key] = min(timing, self._ops.get(key, timing), key=lambda op: op.seconds)

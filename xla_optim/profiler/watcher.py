@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from xla_optim.compat import xla_runtime
 from xla_optim.profiler import remedies
 from xla_optim.profiler.closures import Closure, StepArguments, around_closure
 from xla_optim.profiler.counters import Meter, trains_on_xla, xla_metrics
@@ -111,7 +112,8 @@ class _Watch:
                 return f"step {self._steps} waited for the device, for {found}. {remedy}"
             self._has_read = True
 
-        compiles, before = self._count("UncachedCompile"), self._compiles
+        compiles = (self._count("UncachedCompile") or 0) - xla_runtime.own_compiles
+        before = self._compiles
         self._compiles = compiles
         # A step's graph compiles at its sync, so it shows here one step later.
         if compiles != before and compiles and self._steps > DEFAULT_WARMUP + 1:

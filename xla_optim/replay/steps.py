@@ -12,7 +12,7 @@ from xla_optim.backends.batch import Step
 from xla_optim.backends.xla.runner import Prepared, XlaRunner
 from xla_optim.compat import step_hooks, xla_runtime
 from xla_optim.engine.plan import Plan
-from xla_optim.optimizer import Optimizer
+from xla_optim.optimizer import Optimizer, groups_of
 from xla_optim.replay.obstacles import Obstacle
 
 
@@ -64,7 +64,7 @@ class RecordedStep:
         """None if anything has changed but numbers."""
         plan, optimizer = self._plan(), self.optimizer
         step = plan and self._stepper.resume(
-            plan, self._signature, optimizer.param_groups, optimizer.state, self._grads
+            plan, self._signature, groups_of(optimizer), optimizer.state, self._grads
         )
         if not step:
             return None
@@ -79,7 +79,7 @@ class RecordedStep:
 
     def inputs(self, step: Step) -> list[Tensor] | None:
         if step_hooks.has_any(self.optimizer):  # They may have set a rate just now.
-            step.numbers = [own.numbers for own in self._stepper.read(self.optimizer.param_groups)]
+            step.numbers = [own.numbers for own in self._stepper.read(groups_of(self.optimizer))]
             if not self._prepare(step):
                 return None
         runners = self._runners()

@@ -13,7 +13,9 @@ from xla_optim.backends.platforms import by_platform, platform_of
 def assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for param, value in zip(params, values, strict=True):
         param.copy_(platform_of(param.device).duplicate(value.to(param.device)))
-    _settle(params)
+    for platform, tensors in by_platform(params):
+        with platform.own_programs():
+            platform.settle(tensors)
 
 
 def copies(params: Sequence[Tensor]) -> list[Tensor]:

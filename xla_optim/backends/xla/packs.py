@@ -89,9 +89,13 @@ def row_of(entry: Any) -> Row | None:
     return Row(pack, place) if torch.equal(picked, numbered[place]) else None
 
 
+def is_row(entry: Tensor) -> bool:
+    return hasattr(entry._base, _RECORD)
+
+
 def compute_rows(entries: list[Tensor]) -> None:
     """Gives the rows their values with one small program. Read one by one, each would compile."""
-    packs = {id(x._base): x._base for x in entries if hasattr(x._base, _RECORD)}
+    packs = {id(x._base): x._base for x in entries if is_row(x)}
     rows = [entry for entry in entries if id(entry._base) in packs]
     xla_runtime.launch_if_pending([pack for pack in packs.values() if pack is not None])
     if rows and xla_runtime.is_pending(rows):

@@ -141,6 +141,9 @@ class XlaPlatform(Platform):
     def settle(self, tensors: list[Tensor]) -> None:
         xla_runtime.launch_if_pending(tensors)
 
+    def own_programs(self) -> AbstractContextManager[None]:
+        return xla_runtime.own_programs()
+
     def launching(self, device: torch.device, *, compiling: bool) -> AbstractContextManager[None]:
         """Under torch.compile and in eager mode, nobody will call `torch_xla.sync()`."""
         if compiling or xla_runtime.is_eager():

@@ -1,0 +1,95 @@
+"""`swap_optimizers`, which is what `xla-optim run` does."""
+
+import copy
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+
+import xla_optim
+from xla_optim import config, swap
+
+from support import cases
+from support.training import assert_same, make_params, params_of, sync, train
+
+pytestmark = pytest.mark.core
+
+SCRIPTS_OWN = {"max_grad_norm": 1e-3, "rounding": "up", "ema_decay": 0.5, "skipped_steps": "a"}
+
+
+@pytest.fixture(autouse=True)
+def swapped(monkeypatch):
+    monkeypatch.setenv(config.SHIM_SWITCH, "0")
+    monkeypatch.setenv("PYTHONPATH", "")
+    monkeypatch.setattr(swap, "after_import", lambda *_: None)
+    swap._say.cache_clear()
+    xla_optim.swap_optimizers()
+    yield
+    swap._stand_ins.clear()
+
+
+@cases.over(cases.IN_TORCH)
+def test_it_trains_as_torch_and_its_checkpoints_load_without_us(case, capsys):
+    def build():
+        params = make_params(case.shapes)
+        return case.reference([{"params": params[:1], **SCRIPTS_OWN}, {"params": params[1:]}])
+
+    ours = train(build(), 3)
+    kind = getattr(torch.optim, case.name)
+    assert isinstance(ours, kind) and isinstance(ours, getattr(xla_optim, case.name))
+    assert f"using xla_optim.{case.name} in place of" in capsys.readouterr().err
+    saved = copy.deepcopy(ours.state_dict())
+    ours.load_state_dict(copy.deepcopy(saved))
+    assert ours.param_groups[0].items() >= SCRIPTS_OWN.items()
+    assert ours.param_groups[1].keys().isdisjoint(SCRIPTS_OWN)
+    pickled = pickle.dumps(ours)
+    assert b"xla_optim" not in pickled
+    assert isinstance(pickle.loads(pickled), xla_optim.Optimizer)
+
+    swap._stand_ins.clear()
+    expected, unpickled, loaded = train(build(), 5), pickle.loads(pickled), train(build(), 3)
+    loaded.load_state_dict(saved)
+    assert type(expected) is type(unpickled) is kind
+    for optimizer in (ours, unpickled, loaded):
+        train(optimizer, 2, start=3)
+        torch.testing.assert_close(params_of(optimizer), params_of(expected), **case.tolerance)
+
+
+@pytest.mark.xla
+def test_a_pickle_from_xla_has_its_packed_state():
+    ours, file = train(torch.optim.Adam(make_params(cases.SHAPES, "xla")), 2), io.BytesIO()
+    pickle.dump(ours, file)
+    swap._stand_ins.clear()
+    theirs = pickle.loads(file.getvalue())
+    sync()
+    assert type(theirs) is torch.optim.Adam
+    assert_same(train(theirs, 1, start=2), train(ours, 1, start=2))
+
+
+def test_only_the_very_classes_are_swapped():
+    class Adam(torch.optim.Adam):
+        def __init__(self, params, rate):
+            super().__init__(params, rate)
+
+    params = make_params([(3,)])
+    assert type(Adam(params, 0.1)) is Adam
+    assert type(torch.optim.LBFGS(params)) is torch.optim.LBFGS
+    assert type(xla_optim.AdamW(params)) is xla_optim.AdamW
+    assert list(inspect.signature(Adam).parameters) == ["params", "rate"]
+    assert "fused" in inspect.signature(torch.optim.AdamW).parameters
+
+
+def test_our_keywords_stay_torchs_error():
+    with pytest.raises(TypeError, match="max_grad_norm"):
+        torch.optim.AdamW(make_params([(3,)]), max_grad_norm=1.0)
+
+
+def test_convert_and_combine_give_our_full_classes():
+    swapped = train(torch.optim.AdamW(make_params([(3,)]), lr=0.5), 2)
+    converted = xla_optim.convert(swapped)
+    assert type(converted) is xla_optim.AdamW
+    assert_same(converted, swapped)
+    combined = train(xla_optim.combine(swapped, max_grad_norm=1.0), 1)
+    assert combined.grad_norm.item() == pytest.approx(params_of(combined)[0].grad.norm().item())

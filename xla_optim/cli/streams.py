@@ -1,0 +1,42 @@
+"""Keeps a command's own output apart from that of a script in the same process."""
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+
+class Streams:
+    """The standard streams as they were before the script could close or redirect them."""
+
+    def __init__(self) -> None:
+        self._originals = sys.stdout, sys.stderr
+        self._out, self._err = os.dup(1), os.dup(2)
+
+    def print(self, text: str, *, error: bool = False) -> None:
+        self._flush()
+        # A terminal that has hung up takes nothing, and the files are still to be written.
+        with (
+            contextlib.suppress(OSError),
+            open(os.dup(self._err if error else self._out), "w", errors="backslashreplace") as file,
+        ):
+            print(text, file=file)
+
+    @contextlib.contextmanager
+    def reserving_stdout(self) -> Iterator[None]:
+        """Also the descriptor: native code and replica processes write to it directly."""
+        self._flush()
+        os.dup2(2, 1)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                yield
+        finally:
+            self._flush()
+            os.dup2(self._out, 1)
+            atexit.register(os.dup2, self._err, 1)  # It runs before the script's own handlers.
+
+    def _flush(self) -> None:
+        for stream in (*self._originals, sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()

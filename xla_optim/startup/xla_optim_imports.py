@@ -1,0 +1,52 @@
+"""Calls back when a module has been imported, without importing it early."""
+
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(name: str, callback: Callable[[ModuleType], object]) -> Callable[[], None]:
+    """At once, if it already has been. Returns what cancels the wait."""
+    finder = _Finder(name, callback)
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, finder)
+    return finder.cancel
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        self._name, self._callback, self._is_asking = name, callback, False
+
+    def cancel(self) -> None:
+        # A new list, as another import may be walking the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname != self._name or self._is_asking:
+            return None
+        self._is_asking = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._is_asking = False
+        # Libraries look for a module without importing it, so the wait ends only here.
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_call_back(module: ModuleType) -> None:
+                loader.exec_module = execute
+                execute(module)
+                self.cancel()
+                self._callback(module)
+
+            loader.exec_module = execute_then_call_back
+        return spec

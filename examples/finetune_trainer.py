@@ -19,6 +19,7 @@ parser.add_argument("--tiny", action="store_true", help="a tiny random model: no
 parser.add_argument("--output", type=Path, help="where to save the model")
 args = parser.parse_args()
 
+xla_optim.swap_optimizers()  # The Trainer now builds ours, from its own arguments.
 torch.manual_seed(0)
 text = args.text.read_text() if args.text else inspect.getsource(argparse)
 if args.tiny:
@@ -41,14 +42,10 @@ with tempfile.TemporaryDirectory() as scratch:
             max_steps=args.steps,
             per_device_train_batch_size=4,
             dataloader_drop_last=True,
-            max_grad_norm=0,  # The optimizer clips instead, at almost no tracing cost.
+            learning_rate=1e-2 if args.tiny else 5e-5,
             logging_steps=5,
             save_strategy="no",
             disable_tqdm=True,
-        ),
-        optimizer_cls_and_kwargs=(
-            xla_optim.AdamW,
-            {"lr": 1e-2 if args.tiny else 5e-5, "max_grad_norm": 1.0},
         ),
     )
     trainer.train()

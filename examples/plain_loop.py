@@ -20,10 +20,10 @@ schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
 for step in range(steps):
     inputs = torch.randn(128, 16).to(device)
-    optimizer.zero_grad()
     loss = nn.functional.mse_loss(model(inputs), inputs.sin().sum(1, keepdim=True))
     loss.backward()
     optimizer.step()
+    optimizer.zero_grad()  # Before the sync, or the gradients are outputs of the graph.
     schedule.step()
     torch_xla.sync()
     if step % 50 == 0 or step == steps - 1:

@@ -32,6 +32,11 @@ def test_bench_from_a_built_wheel(tmp_path):
     assert ours["weight_difference"] < 1e-5
     assert "step(): torch.optim / ours" in bench.table(result)
 
+    (tmp_path / "train.py").write_text(
+        "import torch; print(type(torch.optim.SGD([torch.ones(1)])))"
+    )
+    assert "xla_optim" in run_python("-m", "xla_optim", "run", "train.py", **installed)
+
     report = run_python("-m", "xla_optim", "doctor", **installed)
     for line in (
         "matches torch",

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import xla_optim
+from xla_optim.combination import Combined
 
 from support import releases, surface
 from support.own_rule import Damped
@@ -35,7 +36,10 @@ def surface_of(version):
 def test_pickled_optimizer_opens_whole_and_continues(device, saved):
     optimizer = pickle.loads(saved["pickle"])
     params = params_of(optimizer)
-    assert type(optimizer) is getattr(xla_optim, saved["class"], Damped)
+    assert (
+        type(optimizer)
+        is {**vars(xla_optim), "Damped": Damped, "Combined": Combined}[saved["class"]]
+    )
     assert {param.device.type for param in params} == {device}
     assert int(optimizer.skipped_steps) == saved["skipped_steps"]
     for index, entry in saved["saved"]["state"].items():

@@ -32,8 +32,13 @@ RUNS = [
     (cases.Case("AdamW", {"master_weights": True, "max_grad_norm": 1.0}), torch.bfloat16),
     (cases.Case("AdamW", {"rounding": "kahan", "skip_nonfinite": True}), torch.bfloat16),
     (cases.Case("NAdam", {"rounding": "stochastic", "state_dtype": torch.float32}), torch.float16),
+    (cases.Case("AdamW", {"ema_decay": 0.5}), torch.float32),
+    (cases.Case("TransformersAdafactor", {"beta1": 0.9}), torch.float32),
+    (cases.Case("AdamWScheduleFree", {"warmup_steps": 4}), torch.float32),
+    (cases.Case("Muon", {"blocks": 2}), torch.float32),
+    (cases.Case("LAMB", {"trust_ratio": False}), torch.float32),
 ]
-OWN_RULE = cases.Case("Damped", {})
+OWN_RULE, COMBINED = cases.Case("Damped", {}), cases.Case("Combined", {})
 # One for each kind of state.
 PICKLED_ON_XLA = (
     "AdamW",
@@ -41,7 +46,9 @@ PICKLED_ON_XLA = (
     "Adafactor",
     "AdamW-master_weights-max_grad_norm",
     "AdamW-rounding-skip_nonfinite",
+    "AdamW-ema_decay",
     "Damped",
+    "Combined",
 )
 
 
@@ -56,7 +63,9 @@ def step_on_nan(optimizer):
 
 
 def mid_run(case, shapes, dtype, device):
+    shapes = [(4, 6), (4, 6), (6, 3)] if "blocks" in case.options else shapes
     optimizer = case.ours(make_params(shapes, device, dtype))
+    getattr(optimizer, "train", lambda: None)()
     if "skip_nonfinite" in case.options:
         step_on_nan(optimizer)
     return train(optimizer, 3)
@@ -75,6 +84,7 @@ def record(device):
         optimizer = mid_run(case, case.shapes, dtype, device)
         saved = {
             "name": case.name,
+            "asked": {key: x for key, x in case.options.items() if key == "ema_decay"},
             "params": snapshot(optimizer)["params"],
             "state_dict": on_cpu(optimizer.state_dict()),
         }
@@ -86,7 +96,7 @@ def check(records, device, *, exact):
     assert records
     for saved in records:
         params = [to_device(x, device).requires_grad_() for x in saved["params"]]
-        optimizer = getattr(xla_optim, saved["name"])(params)
+        optimizer = getattr(xla_optim, saved["name"])(params, **saved.get("asked", {}))
         optimizer.load_state_dict(copy.deepcopy(saved["state_dict"]))
         reopened = on_cpu(optimizer.state_dict())
         torch.testing.assert_close(reopened["state"], saved["state_dict"]["state"], rtol=0, atol=0)
@@ -105,7 +115,7 @@ def record_pickles():
 
     records = {}
     for device in ("cpu", "xla"):
-        for case, dtype in [*RUNS, (OWN_RULE, torch.float32)]:
+        for case, dtype in [*RUNS, (OWN_RULE, torch.float32), (COMBINED, torch.float32)]:
             name = str(case)
             if device == "xla" and name not in PICKLED_ON_XLA:
                 continue
@@ -113,6 +123,10 @@ def record_pickles():
             shapes = [shape for shape in case.shapes if shape or device == "cpu"]
             if case is OWN_RULE:
                 optimizer = own_rule_mid_run(shapes, device)
+            elif case is COMBINED:
+                params = make_params(shapes, device)
+                members = xla_optim.Lion(params[:2]), xla_optim.AdamW(params[2:])
+                optimizer = train(xla_optim.combine(*members, max_grad_norm=1.0), 3)
             else:
                 optimizer = mid_run(case, shapes, dtype, device)
             records[device, name] = {

@@ -145,7 +145,7 @@ def _report_fields():
         with xla_optim.profile(warmup=0) as report:
             train(torch.optim.SGD(make_params([(2,)])), 3)
     hints = typing.get_type_hints(type(report))
-    lists = ("steps", "ops", "findings")
+    lists = ("steps", "ops", "findings", "advice")
     return {
         "report": fields(type(report)),
         "report.to_dict()": sorted(report.to_dict()),

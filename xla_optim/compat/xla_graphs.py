@@ -43,9 +43,10 @@ def buffers(tensors: list[Tensor]) -> list[int]:
 
 
 def give_own_buffer(scalar: Tensor) -> None:
-    """From its next sync on."""
-    with torch.inference_mode(scalar.is_inference()), torch.no_grad():
-        scalar.copy_(through_an_op(scalar))
+    """From its next sync on. An in-place op would donate the buffer that others still use."""
+    with torch.inference_mode(scalar.is_inference()):
+        torch._functionalize_replace(scalar, xla_runtime.unwrap(through_an_op(scalar)))
+        torch._functionalize_commit_update(scalar)
 
 
 def wait_for_launches() -> None:

@@ -70,8 +70,12 @@ def replay(graph, ours, expected, steps):
 @cases.over(cases.ONE_EACH)
 @pytest.mark.parametrize("foreach", [True, False])
 def test_replays_equal_steps(case, foreach, device):
-    ours = warm_up(case.ours(make_params(SHAPES, device), capturable=True, foreach=foreach), 2)
-    expected = train(case.ours(make_params(SHAPES), foreach=False), 2)
+    def groups(device):
+        params = make_params(SHAPES, device)
+        return [{"params": params[:2]}, {"params": params[2:], "lr": 0.003}]
+
+    ours = warm_up(case.ours(groups(device), capturable=True, foreach=foreach), 2)
+    expected = train(case.ours(groups("cpu"), foreach=False), 2)
     replay(captured(ours), ours, expected, range(2, 8))
     assert_same(ours, expected, rtol=1e-4, atol=10 * case.tolerance["atol"])
 
@@ -103,6 +107,8 @@ def test_a_capture_that_would_go_wrong_is_refused(device):
     with pytest.raises(RuntimeError, match="Take one ordinary"):
         captured(fresh)
     assert not fresh.state
+    with pytest.raises(RuntimeError, match="Take one ordinary"):
+        captured(xla_optim.SGD(params_of(fresh), skip_nonfinite=True, foreach=True))
 
 
 def replace_state(optimizer):

@@ -26,7 +26,7 @@ GUARDS = {"max_grad_norm": 1.0, "skip_nonfinite": True}
 SHAPES = [(700, 500), (700, 500), (70, 5000), (9000, 3, 3), (70001,)]
 REDUCING = [
     cases.Case("Adafactor", GUARDS),
-    cases.Case("TransformersAdafactor", {"beta1": 0.9}),
+    cases.Case("TransformersAdafactor", {"beta1": 0.9, **GUARDS}),
     cases.Case("LAMB", {}),
 ]
 
@@ -94,3 +94,21 @@ def test_channels_last(name, backend):
         results[-1].step()
     assert backends_of(results[0]) == {backend}
     assert_same(*results)
+
+
+def test_factored_state_of_a_transposed_parameter():
+    results = []
+    for flags in ({}, {"foreach": False}):
+        param = make_params([(5, 4, 1, 1)])[0].detach().transpose(0, 1)
+        param.grad = param.sin()
+        results.append(xla_optim.TransformersAdafactor([param], **flags))
+        results[-1].step()
+    assert_same(*results)
+
+
+def test_computed_state_is_laid_out_as_its_parameter():
+    def update(p, g, state, hyper):
+        return p - state["m"], {"m": 0.9 * state["m"] + g}
+
+    kind = optimizer_for(update, lambda param, hyper: {"m": param.T})
+    assert_same(*(train(kind(make_params([(4, 4)]), fused=x), 2) for x in (True, False)))

@@ -51,7 +51,11 @@ def captured(optimizer, stand_in=StandInGraph):
         return graph
     written = [x.detach() for x in tree_leaves([params_of(optimizer), [*optimizer.state.values()]])]
     before = [x.clone() for x in written]
-    with mock.patch.object(Platform, "is_capturing", lambda *_: True), stand_in() as graph:
+    with (
+        mock.patch.object(Platform, "is_capturing", lambda *_: True),
+        mock.patch("torch.from_numpy", side_effect=AssertionError("a graph cannot copy it")),
+        stand_in() as graph,
+    ):
         optimizer.step()
     torch._foreach_copy_(written, before)  # Capturing runs nothing.
     return graph

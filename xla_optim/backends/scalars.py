@@ -178,9 +178,17 @@ class ScalarStage:
         if isinstance(value, Tensor):
             return value
         device, dtype = self._batch.device, interpreter.torch_dtype(node.kind, self._program.dtype)
-        if isinstance(value, np.ndarray):
+        if not isinstance(value, np.ndarray):
+            return torch.full((), interpreter.as_python(node, value), dtype=dtype, device=device)
+        if not platform_of(device).is_capturing(device):
             return torch.from_numpy(value).to(dtype).to(device, non_blocking=True)
-        return torch.full((), interpreter.as_python(node, value), dtype=dtype, device=device)
+        runs = [
+            torch.full(
+                (len(list(run)),), interpreter.as_python(node, x), dtype=dtype, device=device
+            )
+            for x, run in itertools.groupby(value)
+        ]
+        return torch.cat(runs)
 
     def table(self, values: Values) -> Tensor:
         """The wanted values on the device: one row for each member."""

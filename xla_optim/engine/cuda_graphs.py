@@ -8,6 +8,11 @@ from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.platforms import platform_of
 from xla_optim.engine.plan import Plan
 
+_STEP_FIRST = (
+    "Take one ordinary {}.step() before capturing it in a CUDA graph, and again after changing "
+    "its state, its groups or which parameters have gradients"
+)
+
 
 class CudaGraphs:
     """Nothing tells when a graph is gone, so what one points at lives as long as the optimizer."""
@@ -19,8 +24,13 @@ class CudaGraphs:
         states = [dict(state or {}) for state in step.states]
         self._kept.append((plan, states, step.all_grads, step.numbers, step.facts, reports))
 
+    def check(self, owner: str, plan: Plan, counters: Mapping[str, Tensor]) -> None:
+        self._check_counts(owner, plan.batches)
+        if any(x not in counters or counters[x].device != plan.device for x in plan.counters):
+            raise RuntimeError(_STEP_FIRST.format(owner))
+
     @staticmethod
-    def check(owner: str, batches: Sequence[Batch]) -> None:
+    def _check_counts(owner: str, batches: Sequence[Batch]) -> None:
         """A replay would leave a count on the host behind."""
         for program in (batch.program for batch in batches):
             # SGD's count under dampening only tells the first step from the others.
@@ -33,12 +43,9 @@ class CudaGraphs:
     def check_planning(self, owner: str, batches: Sequence[Batch]) -> None:
         """A replay would make new state again, and a graph cannot hold a copy from the host."""
         captured = [x for x in batches if platform_of(x.device).is_capturing(x.device)]
-        self.check(owner, captured)
+        self._check_counts(owner, captured)
         if any(batch.backend == "kernel" or not _is_placed(batch) for batch in captured):
-            raise RuntimeError(
-                f"Take one ordinary {owner}.step() before capturing it in a CUDA graph, and "
-                "again after changing its state, its groups or which parameters have gradients"
-            )
+            raise RuntimeError(_STEP_FIRST.format(owner))
 
 
 def _is_placed(batch: Batch) -> bool:

@@ -78,7 +78,7 @@ class Stepper:
         """Update the parameters. Under torch.compile, returns the part left for dynamo."""
         plan, step = self.begin(groups, state, given, compiling=compiling)
         if plan.is_captured():
-            self._graphs.check(self.recipe.owner, plan.batches)
+            self._graphs.check(self.recipe.owner, plan, self.shared.counters)
         with plan.launching():
             step.facts.update({name: plan.here(tensor) for name, tensor in given.items()})
             step.facts.update({x: self.shared.counter(x, plan.device) for x in plan.counters})

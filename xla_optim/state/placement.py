@@ -100,7 +100,8 @@ class _Initial:
         values[self._program.param] = source.to(self._program.dtype)
         interpreter.run_on_torch(schedule([node], values), values, source, self._program.dtype)
         made = torch.view_as_complex(values[node]) if dtype.is_complex else values[node]
-        return made.to(dtype, copy=True)
+        # Laid out as any new state is, whatever strides the expression gave it.
+        return platform_of(param.device).new_draft(param, shape, 0, dtype).copy_(made)
 
 
 def _place_scalars(

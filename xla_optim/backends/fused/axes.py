@@ -22,7 +22,7 @@ def axes_of(program: Program, phase: Phase) -> dict[Node, Axes]:
         raise Unfusable("the rule multiplies or transposes matrices")
     shape = _sizes(program.param.dims)
     # State that is stored without its axes of size 1 shows by a reshape which ones it has.
-    reshaped = {node.args[0]: node for node in phase.body if node.op is Op.RESHAPE}
+    reshaped = {x.args[0]: x for each in program.phases for x in each.body if x.op is Op.RESHAPE}
     labels: dict[Node, _Labels] = {}
     for node in dict.fromkeys([*program.inputs, *phase.nodes]):
         if node.level is not Level.TENSOR:

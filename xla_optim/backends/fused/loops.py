@@ -97,10 +97,11 @@ class Nest:
                 self._loops[last, self._axes[node]].stores.append((node, self._in_memory[target]))
         order = sorted(self._loops, key=lambda key: (key[0], -len(key[1])))
         self.loops = [self._complete(self._loops[key], key[1]) for key in order]
-
-    @property
-    def needs_row_major(self) -> bool:
-        return any(loop.rank > 1 or loop.uses(Op.IOTA) for loop in self.loops)
+        # Tensors of the parameter's shape share its layout, so a flat loop may take any order.
+        others = [x for x in program.tensors.values() if x.dims != program.param.dims]
+        self.needs_row_major = any(map(self._axes.get, others)) or any(
+            loop.rank > 1 or loop.uses(Op.IOTA) for loop in self.loops
+        )
 
     def _stage(self, phase: Phase) -> dict[Node, int]:
         """How many loops each tensor has to wait for."""

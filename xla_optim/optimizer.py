@@ -232,10 +232,9 @@ class Optimizer(torch.optim.Optimizer):
         own = dict(state.get(_PICKLED, {}))
         # A subclass may have pickled torch's three keys alone.
         is_bare = len(plain) == len(state)
-        asked = frozenset(
-            own.pop("asked", self.defaults.keys() & options.OPT_IN if is_bare else ())
-        )
-        stepper = Stepper(Recipe(type(self).__name__, _rule_of(self), self.defaults, asked))
+        (defaults,) = _without_hidden(self, [self.defaults])
+        asked = frozenset(own.pop("asked", defaults.keys() & options.OPT_IN if is_bare else ()))
+        stepper = Stepper(Recipe(type(self).__name__, _rule_of(self), defaults, asked))
         stepper.restart(Shared(**own))
         if (skipped := state.get("_skipped")) is not None:  # Format 1.
             stepper.shared.counters[SKIPPED_STEPS] = skipped
@@ -288,7 +287,9 @@ def _rule_of(optimizer: Optimizer) -> Rule:
 
 def _stepper(optimizer: Optimizer) -> Stepper:
     stepper = optimizer._xla_optim_stepper
-    stepper.recipe.defaults = optimizer.defaults  # Wrappers replace it.
+    (stepper.recipe.defaults,) = _without_hidden(
+        optimizer, [optimizer.defaults]
+    )  # Wrappers replace it.
     return stepper
 
 

@@ -30,11 +30,10 @@ def swap_optimizers() -> None:
     """
     reach_child_processes()
     shim.apply_environment()
-    if not _stand_ins:
-        for name in optimizers.BY_NAME:
-            if hasattr(torch.optim, name):
-                _swap(getattr(torch.optim, name))
-        after_import("transformers.optimization", lambda module: _swap(module.Adafactor))
+    for name in optimizers.BY_NAME:
+        _swap(getattr(torch.optim, name, None))
+    # It lacks the class while it is half imported, and then the start-up hook calls again.
+    after_import("transformers.optimization", lambda module: _swap(vars(module).get("Adafactor")))
 
 
 def reach_child_processes() -> None:
@@ -47,15 +46,16 @@ class StandIn(Optimizer):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A pickle names the program's own class, and so loads without us."""
+        if (kind := vars(type(self)).get("_xla_optim_replaces")) is None:  # A script's subclass.
+            return super().__reduce_ex__(protocol)
         checkpoint.make_readable(self.state)
-        kind = self._xla_optim_replaces
         state = torch.optim.Optimizer.__getstate__(self)
         return operator.methodcaller("__new__", kind), (kind,), state
 
 
 def _swap(kind: Any) -> None:
-    ours: Any = equivalent(kind)
-    if ours is None or kind in _stand_ins:  # Another library has put its own class there.
+    ours: Any = isinstance(kind, type) and equivalent(kind)
+    if not ours or kind in _stand_ins:
         return
     theirs = inspect.signature(kind.__init__).parameters.keys()
     # In a script's groups and calls, these are not meant for us.
@@ -63,7 +63,8 @@ def _swap(kind: Any) -> None:
     accepted = {*inspect.signature(ours).parameters, *options.DEFAULTS} - hidden
     bases = (StandIn, ours) if issubclass(ours, kind) else (StandIn, ours, kind)
     members = {"_xla_optim_replaces": kind, "_xla_optim_hidden": hidden, "__module__": __name__}
-    _stand_ins[kind] = type(ours.__name__, bases, members)
+    # As a global too, for a script that pickles `type(optimizer)`.
+    _stand_ins[kind] = globals()[ours.__name__] = type(ours.__name__, bases, members)
     library = "torch.optim" if issubclass(ours, kind) else "transformers"
 
     @functools.wraps(kind.__init__)  # Scripts look in the signature for `fused`.
@@ -71,12 +72,22 @@ def _swap(kind: Any) -> None:
         if cls is kind and kind in _stand_ins:
             if unknown := sorted(kwargs.keys() - accepted):
                 _say(f"keeping {library}.{kind.__name__}, which was given {unknown[0]}=")
+            elif _is_patched(kind.step) or _is_patched(kind.__init__):
+                _say(f"keeping {library}.{kind.__name__}, whose methods have been replaced")
             else:
                 _say(f"using xla_optim.{ours.__name__} in place of {library}.{kind.__name__}")
                 cls = _stand_ins[kind]
         return object.__new__(cls)
 
     kind.__new__ = staticmethod(new)
+
+
+def _is_patched(method: Any) -> bool:
+    """Whether code from outside its own library, which ours would leave out, is part of it."""
+    home = getattr(method, "__globals__", {}).get("__name__", "")
+    if not home.startswith(("torch.", "transformers.")):
+        return True
+    return hasattr(method, "__wrapped__") and _is_patched(method.__wrapped__)
 
 
 @functools.cache

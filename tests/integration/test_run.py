@@ -88,3 +88,13 @@ def test_under_torchrun(tmp_path):
         port = unused.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
     assert run_python(*torchrun, *RUN, script, env=NO_SHIM) == "xla_optim.swap\n"
+
+
+@pytest.mark.xla
+def test_transformers_may_be_what_imports_torch(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "from transformers.optimization import Adafactor, torch\n"
+        "print(type(Adafactor([torch.ones(1)])).__name__)"
+    )
+    assert run_python(*RUN, script, env=NO_SHIM) == "TransformersAdafactor\n"

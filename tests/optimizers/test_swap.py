@@ -1,6 +1,7 @@
 """`swap_optimizers`, which is what `xla-optim run` does."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -93,3 +94,20 @@ def test_convert_and_combine_give_our_full_classes():
     assert_same(converted, swapped)
     combined = train(xla_optim.combine(swapped, max_grad_norm=1.0), 1)
     assert combined.grad_norm.item() == pytest.approx(params_of(combined)[0].grad.norm().item())
+
+
+def test_a_patched_class_is_kept(monkeypatch, capsys):
+    step = torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", functools.wraps(step)(lambda self: step(self)))
+    assert type(torch.optim.Adam(make_params([(3,)]))) is torch.optim.Adam
+    assert "keeping torch.optim.Adam" in capsys.readouterr().err
+
+
+def test_copies_keep_a_subclass_and_the_scripts_own_defaults():
+    kind = type(torch.optim.SGD(make_params([(3,)])))
+    assert pickle.loads(pickle.dumps(kind)) is kind
+    own = type("Own", (kind,), {})
+    assert type(copy.deepcopy(own(make_params([(3,)])))) is own
+    optimizer = torch.optim.SGD([{"params": make_params([(3,)]), **SCRIPTS_OWN}])
+    optimizer.defaults.update(SCRIPTS_OWN)
+    assert_same(train(copy.deepcopy(optimizer), 2), train(torch.optim.SGD(make_params([(3,)])), 2))

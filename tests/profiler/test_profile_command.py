@@ -158,6 +158,7 @@ for step in range(1000):
     ("options", "streams", "in_loop", "code", "steps"),
     [
         ("--json", "sys.stdout.close()", "pass", 0, 1000),
+        ("--json", "del sys.stderr", "step == 3 and os._exit(3)", 3, 4),
         ("--json --steps 5", "sys.stdout = sys.stderr = log", "pass", 0, 5),
         ("", "os.dup2(log.fileno(), 1)", "step == 3 and signal.raise_signal(1)", 129, 4),
     ],

@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
             main,
             args.warmup,
             lambda done: done == args.steps or bool(signalled),
-            exit_now=lambda: os._exit(finish(0)),
+            before_exit=finish,
         ),
     ):
         exit_code = run_main(chosen.target, chosen.is_module)

@@ -37,6 +37,6 @@ class Streams:
             atexit.register(os.dup2, self._err, 1)  # It runs before the script's own handlers.
 
     def _flush(self) -> None:
-        for stream in (*self._originals, sys.stdout, sys.stderr):
+        for stream in [*self._originals, *map(vars(sys).get, ("stdout", "stderr"))]:
             with contextlib.suppress(Exception):
-                stream.flush()
+                stream.flush()  # type: ignore[union-attr]

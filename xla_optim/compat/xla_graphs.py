@@ -42,11 +42,11 @@ def buffers(tensors: list[Tensor]) -> list[int]:
     return list(bindings()._get_tensors_handle(current(tensors)))
 
 
-def give_own_buffer(scalar: Tensor) -> None:
+def give_own_buffer(tensor: Tensor) -> None:
     """From its next sync on. An in-place op would donate the buffer that others still use."""
-    with torch.inference_mode(scalar.is_inference()):
-        torch._functionalize_replace(scalar, xla_runtime.unwrap(through_an_op(scalar)))
-        torch._functionalize_commit_update(scalar)
+    with torch.inference_mode(tensor.is_inference()):
+        torch._functionalize_replace(tensor, xla_runtime.unwrap(through_an_op(tensor)))
+        torch._functionalize_commit_update(tensor)
 
 
 def wait_for_launches() -> None:
@@ -54,12 +54,12 @@ def wait_for_launches() -> None:
     bindings()._xla_wait_device_ops([])
 
 
-def graph_hash(outputs: list[Tensor], donated: Sequence[Tensor], *, and_compile: bool) -> bytes:
+def graph_hash(outputs: Sequence[Tensor], donated: Sequence[Tensor], *, and_compile: bool) -> bytes:
     with _donating(donated):
-        found = bytes(bindings()._get_graph_hash(outputs))
+        found = bytes(bindings()._get_graph_hash(list(outputs)))
         if and_compile:
             with xla_runtime.own_programs():
-                bindings()._xla_warm_up_cache(outputs, [])
+                bindings()._xla_warm_up_cache(list(outputs), [])
     return found
 
 

@@ -69,6 +69,7 @@ class _ProfiledReplica:
                 return self.function(*args, **kwargs)
         finally:
             # Renamed when whole, in case the launcher kills this process meanwhile.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It may have been deleted.
             draft = self.folder / f"{report.replica}.draft"
             draft.write_bytes(pickle.dumps(report))
             draft.rename(draft.with_suffix(".report"))

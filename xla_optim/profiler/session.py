@@ -1,11 +1,12 @@
 """`xla_optim.profile()`: profiles the steps of a block."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from xla_optim.profiler.findings import fill_report
-from xla_optim.profiler.hooks import recording
+from xla_optim.profiler.hooks import Function, recording, wrapped
 from xla_optim.profiler.recorder import Recorder, StopRule
 from xla_optim.profiler.report import Report
 
@@ -43,19 +44,27 @@ def profile_into(
     report: Report,
     warmup: int,
     should_stop: StopRule | None = None,
-    exit_now: Callable[[], None] | None = None,
+    before_exit: Callable[[int], int] | None = None,
 ) -> Iterator[None]:
-    """`exit_now` is for a script that goes on after it was stopped. It finds the report filled."""
+    """`before_exit` is for a process that ends inside the block, by `os._exit` or because its
+    script goes on after it was stopped. It finds the report filled, and returns the exit code.
+    """
+    recorder, process = Recorder(warmup, should_stop), os.getpid()
 
-    def fill_and_exit() -> None:
-        if exit_now is not None:
-            fill_report(report, recorder)
-            exit_now()
+    def reporting(exit_now: Function) -> Function:
+        def report_and_exit(status: int) -> None:
+            if before_exit is not None and os.getpid() == process:
+                recorder.finish()
+                fill_report(report, recorder)
+                status = before_exit(status)
+            exit_now(status)
 
-    recorder = Recorder(warmup, should_stop)
-    recorder.on_stop_ignored = fill_and_exit
+        return report_and_exit
+
+    if before_exit is not None:
+        recorder.on_stop_ignored = lambda: os._exit(0)
     try:
-        with recording(recorder):
+        with wrapped(os, "_exit", reporting) if before_exit else nullcontext(), recording(recorder):
             yield
     finally:
         fill_report(report, recorder)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from xla_optim.compat import spmd, xla_graphs, xla_runtime
-from xla_optim.compat.tensors import is_xla
+from xla_optim.compat.tensors import is_xla, storage_id
 from xla_optim.profiler.sites import Site
 from xla_optim.replay.obstacles import Obstacle
 from xla_optim.replay.recording import record
@@ -34,7 +34,7 @@ def capture(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
     """Experimental. Traces a training step on XLA a few times, and from then on replays its graph.
 
     A replay does not run the function's Python. Whatever changes between calls must be an argument,
-    a tensor that is changed in place, or an optimizer's option. Off XLA it calls the function.
+    a device tensor that is changed in place, or an optimizer's option. Off XLA it only calls it.
     """
     threads = threading.local()  # Replicas may be threads, each with a device.
 
@@ -81,10 +81,11 @@ class _Calls:
         if key is None:
             result = run()
         else:
-            variant = next((x for x in self._variants if x.key == key and x.fits()), None)
+            variant = next((x for x in self._variants if x.key == key and x.fits(tensors)), None)
             if variant is not None:
                 self._variants.sort(key=lambda other: other is not variant)
-                if not variant.is_due() and (result := variant.replay(tensors)) is not NOT_RUN:
+                is_due = variant.is_due(tensors)
+                if not is_due and (result := variant.replay(tensors)) is not NOT_RUN:
                     self._misses = 0
                     return result
             result = self._trace(run, key, tensors, variant)
@@ -110,15 +111,14 @@ class _Calls:
         if isinstance(outcome, Obstacle):
             # Once is no pattern: first calls fill caches and make lazy modules.
             self._obstacles += 1
+            self._variants = [other for other in self._variants if other is not known]
             if self._obstacles > 1:
                 self._give_up(outcome)
             return result
         self._obstacles, (variant, graph) = 0, outcome
         change = known and known.difference(variant)
         if change and known and not known.is_from_first_call:
-            remedy = (
-                "Pass what changes as an argument, or keep it in a tensor that you change in place."
-            )
+            remedy = "Pass what changes as an argument, or change a device tensor in place."
             self._give_up(Obstacle(f"{change} between two calls", remedy))
         elif self._misses > _MAX_MISSES:
             remedy = (
@@ -163,7 +163,8 @@ def _describe(leaves: list[Any], tensors: list[Tensor]) -> list[object]:
                 raise Obstacle(
                     f"an argument {what}", "Pass plain tensors that are on the XLA device."
                 )
-            found.append((leaf.shape, leaf.dtype, first_seen.setdefault(id(leaf), len(found))))
+            aliases = [first_seen.setdefault(x, len(found)) for x in (id(leaf), storage_id(leaf))]
+            found.append((leaf.shape, leaf.dtype, aliases))
         elif isinstance(leaf, _BY_VALUE):
             found.append((type(leaf), repr(leaf)))
         elif isinstance(leaf, nn.Module | torch.optim.Optimizer) or callable(leaf):

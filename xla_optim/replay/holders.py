@@ -9,31 +9,28 @@ from torch import Tensor
 
 
 class Holder(NamedTuple):
-    """A global, an attribute, a dictionary's entry or a closure's variable."""
+    """A global, an attribute, an entry of a list or a dictionary, or a closure's variable."""
 
-    container: dict[Any, Any] | CellType
+    container: Any
     key: Any
     tensor: weakref.ref[Tensor]
 
     def is_unchanged(self) -> bool:
-        """Only another tensor in its place counts: names that were passing by come and go."""
-        if isinstance(self.container, dict):
-            found = self.container.get(self.key)
-        else:
-            found = next(iter(gc.get_referents(self.container)), None)
-        return found is self.tensor() or not isinstance(found, Tensor)
+        try:
+            is_cell = isinstance(self.container, CellType)
+            found = self.container.cell_contents if is_cell else self.container[self.key]
+        except (LookupError, ValueError):
+            return False
+        return found is self.tensor()
 
 
-def holders_of(tensors: list[Tensor]) -> list[Holder]:
+def holders_of(tensors: tuple[Tensor, ...]) -> list[Holder]:
     ids, found = set(map(id, tensors)), []
     for referrer in gc.get_referrers(*tensors) if tensors else ():
         if isinstance(referrer, CellType):
             found.append(Holder(referrer, None, weakref.ref(referrer.cell_contents)))
             continue
-        table = referrer if isinstance(referrer, dict) else getattr(referrer, "__dict__", {})
-        found += [
-            Holder(table, key, weakref.ref(x))
-            for key, x in table.items()
-            if isinstance(key, str) and id(x) in ids
-        ]
+        table = referrer if isinstance(referrer, dict | list) else getattr(referrer, "__dict__", {})
+        entries = enumerate(table) if isinstance(table, list) else table.items()
+        found += [Holder(table, key, weakref.ref(x)) for key, x in entries if id(x) in ids]
     return found

@@ -5,7 +5,7 @@ import gc
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,10 @@ from xla_optim.engine.plan import Plan
 from xla_optim.engine.stepper import intercepted
 from xla_optim.optimizer import Optimizer
 from xla_optim.profiler.sites import current_site
+from xla_optim.replay.buffers import Buffers
 from xla_optim.replay.holders import holders_of
 from xla_optim.replay.obstacles import Lookout, Obstacle
-from xla_optim.replay.scalars import SharedScalars
-from xla_optim.replay.steps import RecordedStep, options_of
+from xla_optim.replay.steps import RecordedStep, mark_options, options_of
 from xla_optim.replay.variant import Graph, Source, Variant, Writes
 
 
@@ -33,14 +33,23 @@ def record(
     try:
         with recording.watching(locate):
             result = run()
-        return result, recording.analyse(key, result)
+        variant, graph, loose = recording.analyse(key, result)
     except Obstacle as obstacle:
         return result, obstacle.with_traceback(None)
     finally:
         vars(recording).clear()  # It holds every tensor there is.
+    variant.holders = holders_of(loose)  # Only now, or it would find the recording's own lists.
+    return result, (variant, graph)
 
 
-def _everything(device: torch.device) -> tuple[list[Tensor], list[nn.Module], list[Optimizer]]:
+class _Objects(NamedTuple):
+    tensors: list[Tensor]
+    host_scalars: list[Tensor]
+    modules: list[nn.Module]
+    optimizers: list[Optimizer]
+
+
+def _everything(device: torch.device) -> _Objects:
     """The function may reach any object, and torch_xla does not list its tensors."""
     by_type = defaultdict(list)
     for thing in gc.get_objects():
@@ -56,8 +65,9 @@ def _everything(device: torch.device) -> tuple[list[Tensor], list[nn.Module], li
     here = [
         x for x in tensors if is_plain(x) and xla_runtime.is_functional(x) and x.device == device
     ]
-    return (
+    return _Objects(
         sorted(here, key=id),  # The collector's order changes between calls.
+        [x for x in tensors if type(x) is Tensor and x.is_cpu and x.numel() == 1],
         [x for x in modules if "_modules" in vars(x)],
         [x for x in optimizers if "param_groups" in vars(x)],
     )
@@ -83,18 +93,17 @@ def _version(tensor: Tensor) -> int:
 class _Recording:
     def __init__(self, device: torch.device, args: list[Tensor]) -> None:
         self._device, self._args = device, args
-        for scalar in (arg for arg in args if not arg.ndim):
-            xla_graphs.give_own_buffer(scalar)
-            xla_runtime.compute([scalar])
-        xla_graphs.wait_for_launches()
-        self._tensors, self._modules, optimizers = _everything(device)
+        self._tensors, host_scalars, self._modules, optimizers = _everything(device)
+        states = (x for optimizer in optimizers for x in optimizer.state.values())
+        counts = set(map(id, tree_flatten(list(states))[0]))
+        self._host_scalars = [(x, _version(x)) for x in host_scalars if id(x) not in counts]
         self._leaves = [x for x in self._tensors if x.requires_grad and x.is_leaf]
         self._grads = [leaf.grad for leaf in self._leaves]
         self._tensors += [grad for grad in self._grads if grad is not None]
+        self._buffers = Buffers(self._tensors, args)
         self._before = {id(x): (_held_id(x), _version(x)) for x in self._tensors}
-        self._scalars = SharedScalars(self._tensors)
         self._training = {id(module): module.training for module in self._modules}
-        self._options = {id(optimizer): options_of(optimizer) for optimizer in optimizers}
+        self._options = {id(optimizer): mark_options(optimizer) for optimizer in optimizers}
         self._first_new_id = _held_id(xla_runtime.upload(torch.zeros(1, device="cpu"), device))
         self._called: dict[int, nn.Module] = {}
         self._steps: list[RecordedStep] = []
@@ -129,7 +138,7 @@ class _Recording:
         if has_closure and (step_hooks.has_own(optimizer) or _overrides_step(optimizer)):
             cause = "step() has both a closure and hooks or an override"
             self._lookout.note(cause, "Run forward and backward before step().", current_site())
-        self._options[id(optimizer)] = options_of(optimizer)
+        self._options[id(optimizer)] = mark_options(optimizer)
 
     def _check_options(self, optimizer: Optimizer) -> None:
         if self._options.get(id(optimizer)) != options_of(optimizer):
@@ -151,21 +160,28 @@ class _Recording:
         self._made_by_update += xla_graphs.tensors_made() - made
         return result
 
-    def analyse(self, key: object, result: Any) -> tuple[Variant, Graph]:
+    def analyse(self, key: object, result: Any) -> tuple[Variant, Graph, tuple[Tensor, ...]]:
+        """Also returns the tensors in play that no module owns."""
         for step in self._steps:
             self._check_options(step.optimizer)
         if self._lookout.found:
             raise self._lookout.found
+        if any(_version(x) != version for x, version in self._host_scalars):
+            raise Obstacle("it changes a number that is on the CPU", "Do that between calls.")
         returned, tree = tree_flatten(result)
         if any(isinstance(x, Tensor) and x.device != self._device for x in returned):
             raise Obstacle("it returns a tensor that is not on the device", "Make that outside.")
         by_steps = [step.finish() for step in self._steps]
         flat = [tensor for outputs in by_steps for tensor in outputs]
         writes = self._writes(flat)
-        results = [x for x in returned if isinstance(x, Tensor)]
+        results = [x for x in returned if isinstance(x, Tensor) and id(x) not in self._before]
         regraded = [x.grad for x in [*writes.accumulated, *writes.regraded] if x.grad is not None]
         args = [self._args[place] for place in writes.args]
         self._check_nothing_escapes([*flat, *regraded, *results])
+        reports = {id(x) for step in self._steps for x in step.reports()}
+        written = [x for x in (*flat, *writes.others, *regraded, *args) if id(x) not in reports]
+        if not set(map(storage_id, written)).isdisjoint(map(storage_id, results)):
+            raise Obstacle("it returns a view of a tensor that it changes", "Return a clone.")
 
         # A root that is plain data would be left out of the graph.
         wanted = [*flat, *writes.others, *regraded, *args, *results]
@@ -196,13 +212,15 @@ class _Recording:
         inputs = xla_graphs.inputs_of(outputs)
         overwritten = set(old_ids.values())
         donated = [tensor for old, tensor in inputs if old in overwritten]
-        graph = Graph(outputs, donated)
+        graph = Graph(tuple(outputs), tuple(donated))
 
         sources = self._sources(inputs)
         used = [x.origin for x in sources if x.kind == "tensor"] + writes.others
         leaves, modules = self._leaves_in_play(used, writes), self._modules_in_play(used)
+        forms = list(map(self._returned_as, returned))
+        existing = [x for x, form in zip(returned, forms, strict=True) if form.kind == "tensor"]
         owned = {id(x) for module in modules for x in _own_tensors(module)}
-        loose = [x for x in used if id(x) not in owned]
+        loose = tuple(x for x in (*used, *existing) if id(x) not in owned)
         variant = Variant(
             key=key,
             device=self._device,
@@ -211,16 +229,22 @@ class _Recording:
             places=[place_of[xla_runtime.tensor_id(x)] for x in wanted],
             steps=self._steps,
             writes=writes,
-            returned=[
-                Source("output", None) if isinstance(x, Tensor) else Source("constant", x)
-                for x in returned
-            ],
+            returned=forms,
+            existing=existing,
+            args=self._args,
             tree=tree,
             modules=modules,
             leaves=leaves,
-            holders=holders_of(loose),
         )
-        return variant, graph
+        return variant, graph, loose
+
+    def _returned_as(self, value: Any) -> Source:
+        if not isinstance(value, Tensor):
+            return Source("constant", value)
+        for place, arg in enumerate(self._args):
+            if arg is value:
+                return Source("argument", place)
+        return Source("tensor", id(value)) if id(value) in self._before else Source("output", None)
 
     def _writes(self, by_steps: list[Tensor]) -> Writes:
         """What the call has changed, besides what the optimizers write."""
@@ -244,7 +268,8 @@ class _Recording:
             whole = [x for x in tensors if x._base is None or id(x) in arg_places]
             if not (whole and self._has_changed(whole[0])):
                 continue
-            if any(x.shape != whole[0].shape for x in whole):
+            among_args = sum(id(x) in arg_places for x in whole)
+            if among_args > 1 or any(x.shape != whole[0].shape for x in whole):
                 raise Obstacle("it changes tensors that share memory", "Give each its own.")
             if id(whole[0]) in arg_places:
                 writes.args.append(arg_places[id(whole[0])])
@@ -253,13 +278,17 @@ class _Recording:
         return writes
 
     def _has_changed(self, tensor: Tensor) -> bool:
-        return xla_runtime.is_pending([tensor]) or _version(tensor) != self._before[id(tensor)][1]
+        return (
+            xla_runtime.is_pending([tensor])
+            or _version(tensor) != self._before[id(tensor)][1]
+            or self._buffers.has_moved(tensor)
+        )
 
     def _check_nothing_escapes(self, accounted: list[Tensor]) -> None:
         known = {*self._before, *map(id, accounted), *(id(x._base) for x in accounted)}
 
         def strays() -> list[tuple[int, ...]]:
-            new = (x for x in _everything(self._device)[0] if id(x) not in known)
+            new = (x for x in _everything(self._device).tensors if id(x) not in known)
             return [tuple(x.shape) for x in new if xla_runtime.is_pending([xla_runtime.unwrap(x)])]
 
         if strays() and gc.collect() >= 0 and (shapes := strays()):
@@ -276,7 +305,7 @@ class _Recording:
         known |= {self._before[id(x)][0]: Source("argument", i) for i, x in enumerate(self._args)}
         ids = (input_id for step in self._steps for input_id in step.input_ids)
         known |= {input_id: Source("step", place) for place, input_id in enumerate(ids)}
-        self._scalars.check(inputs, known)
+        self._buffers.check(inputs, known)
         sources = []
         for input_id, tensor in inputs:
             if input_id is None:

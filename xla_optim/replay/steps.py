@@ -45,7 +45,10 @@ class RecordedStep:
         self._uploads = [(runner, depth) for runner, depth, _ in step.uploads]
         self._layouts = [step.found[runner, "layout"] for runner in self._runners()]
         self._reports = list(self._stepper.reports)
-        return [*self._written(step), *self._counters(), *self._stepper.reports.values()]
+        return [*self._written(step), *self._counters(), *self.reports()]
+
+    def reports(self) -> list[Tensor]:
+        return list(self._stepper.reports.values())
 
     def donors(self, outputs: list[Tensor]) -> dict[int, int]:
         """By the id of each new state tensor, the id that it had. Those of parameters last."""
@@ -131,12 +134,19 @@ def _tensors_among(step: Step) -> list[Tensor]:
     ]
 
 
+def mark_options(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Makes each float a new object, so that even assigning an equal one shows."""
+    for group in optimizer.param_groups:
+        group.update({name: x * 1.0 for name, x in group.items() if type(x) is float})
+    return options_of(optimizer)
+
+
 def options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """By identity for tensors, which cannot be compared without a read."""
-    return [
-        {
-            name: id(x) if isinstance(x, Tensor) or name == "params" else x
-            for name, x in group.items()
-        }
-        for group in optimizer.param_groups
-    ]
+    """By identity for floats, and for tensors, which cannot be compared without a read."""
+
+    def mark(name: str, value: Any) -> object:
+        if isinstance(value, Tensor) or name == "params":
+            return id(value)
+        return (id(value), value) if type(value) is float else value
+
+    return [{name: mark(name, x) for name, x in group.items()} for group in optimizer.param_groups]

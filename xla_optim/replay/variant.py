@@ -12,6 +12,7 @@ from torch.utils._pytree import TreeSpec, tree_unflatten
 
 from xla_optim.backends.batch import Step
 from xla_optim.compat import spmd, xla_graphs, xla_runtime, xla_writes
+from xla_optim.compat.tensors import storage_id
 from xla_optim.engine.stepper import intercepted
 from xla_optim.optimizer import Optimizer
 from xla_optim.replay.holders import Holder
@@ -45,8 +46,8 @@ class Writes(NamedTuple):
 class Graph(NamedTuple):
     """A traced call's, while it is pending."""
 
-    outputs: list[Tensor]
-    donated: list[Tensor]
+    outputs: tuple[Tensor, ...]
+    donated: tuple[Tensor, ...]
 
     def hash(self, *, and_compile: bool) -> bytes:
         return xla_graphs.graph_hash(self.outputs, self.donated, and_compile=and_compile)
@@ -64,10 +65,11 @@ class Variant:
         steps: list[RecordedStep],
         writes: Writes,
         returned: list[Source],
+        existing: list[Tensor],
+        args: list[Tensor],
         tree: TreeSpec,
         modules: list[nn.Module],
         leaves: list[tuple[Tensor, bool]],
-        holders: list[Holder],
     ) -> None:
         """`places` has the output for each of: what the steps write, `writes`, and the results."""
         self.key, self.is_from_first_call = key, False
@@ -85,7 +87,11 @@ class Variant:
         # Weakly, so that a global tensor which the program has replaced is noticed.
         self._tensors = list(map(weakref.ref, by_kind["tensor"]))
         stepped = {id(param) for step in steps for param in step.owned()}
-        self._holders = holders
+        self.holders: list[Holder] = []
+        self._storages = set(map(storage_id, [*by_kind["tensor"], *writes.others]))
+        self._existing = {id(tensor): tensor for tensor in existing}
+        # Until it has been traced with another, an argument may also be known by a global name.
+        self._always_given = dict(enumerate(args))
         self._unchecked = [id(x) not in stepped for x in by_kind["tensor"]]
         self._writer = xla_writes.ParamList(writes.others) if writes.others else None
         self._modules = modules
@@ -98,8 +104,10 @@ class Variant:
     def is_alive(self) -> bool:
         return all(step.is_alive() for step in self._steps)
 
-    def fits(self) -> bool:
+    def fits(self, args: list[Tensor]) -> bool:
         """Checks all that can be seen from outside the function."""
+        if not self._storages.isdisjoint(map(storage_id, args)):
+            return False
         tensors: list[Any] = list(map(weakref.ref.__call__, self._tensors))
         grads = map(operator.is_not, map(_grad_of, self._leaves), itertools.repeat(None))
         if (
@@ -107,7 +115,7 @@ class Variant:
             or list(grads) != self._had_grads
         ):
             return False
-        if not all(holder.is_unchanged() for holder in self._holders):
+        if not all(holder.is_unchanged() for holder in self.holders):
             return False
         members = self._contents()
         if len(members) != len(self._members) or any(map(operator.is_not, members, self._members)):
@@ -120,22 +128,26 @@ class Variant:
         self._begun = [step for step in begun if step is not None]
         return len(self._begun) == len(begun)
 
-    def is_due(self) -> bool:
+    def is_due(self, args: list[Tensor]) -> bool:
         """Whether this call is one of those that are traced, to see what `fits` cannot."""
         self._calls += 1
         is_due = self._calls & (self._calls - 1) == 0 or self._calls % LONGEST_INTERVAL == 0
+        is_due |= not all(_is_same(x, args[place]) for place, x in self._always_given.items())
         self._begun = [] if is_due else self._begun
         return is_due
 
     def confirm(self, earlier: "Variant", graph: Graph) -> None:
         """Two traces agree. It compiles the graph unless torch_xla still has it."""
-        self._calls = earlier._calls
+        self._calls, given = earlier._calls, self._always_given
+        self._always_given = {
+            i: x for i, x in earlier._always_given.items() if _is_same(x, given[i])
+        }
         # Under SPMD, asking for shardings has changed the hash since it was first taken.
         self._compiled = graph.hash(and_compile=True)
 
     def difference(self, other: "Variant") -> str | None:
         if self._returned != other._returned or self._tree != other._tree:
-            return "a Python value in its result changed"
+            return "a Python value or a lasting tensor in its result changed"
         if self._kinds == other._kinds:
             for old, new in zip(self._constants, other._constants, strict=True):
                 if len(set(xla_graphs.buffers([old, new]))) == 1:
@@ -218,9 +230,13 @@ class Variant:
                 args[place].copy_(wrap(next(results)))
         if self._uses_seed:
             xla_graphs.use_seed(self._device)
-        returned = [
-            wrap(next(results)) if kind == "output" else value for kind, value in self._returned
-        ]
+        find: dict[str, Callable[[Any], Any]] = {
+            "output": lambda _: wrap(next(results)),
+            "constant": lambda value: value,
+            "argument": args.__getitem__,
+            "tensor": self._existing.__getitem__,
+        }
+        returned = [find[kind](origin) for kind, origin in self._returned]
         return tree_unflatten(returned, self._tree)
 
     def _contents(self) -> list[Any]:
@@ -233,3 +249,8 @@ class Variant:
             list(map(_form, itertools.compress(tensors, self._unchecked))),
             spmd.is_on() and xla_graphs.shardings(tensors),
         ]
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    """Or a detached alias."""
+    return a is b or (a._base is b._base is None and storage_id(a) == storage_id(b))

@@ -61,7 +61,7 @@ def report(runs, chart):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, default=Path("tracing.png"))
-    parser.add_argument("--runs", type=int, default=5, help="how often to repeat it all")
+    parser.add_argument("--runs", type=int, default=3, help="how often to repeat it all")
     args = parser.parse_args()
     chosen = modes.for_optimizer("Adam", extended=True)
     progress = functools.partial(print, file=sys.stderr)

@@ -103,7 +103,9 @@ class _Recording:
         self._buffers = Buffers(self._tensors, args)
         self._before = {id(x): (_held_id(x), _version(x)) for x in self._tensors}
         self._training = {id(module): module.training for module in self._modules}
-        self._options = {id(optimizer): mark_options(optimizer) for optimizer in optimizers}
+        for optimizer in optimizers:  # All first: a combined one shares its groups.
+            mark_options(optimizer)
+        self._options = {id(optimizer): options_of(optimizer) for optimizer in optimizers}
         self._first_new_id = _held_id(xla_runtime.upload(torch.zeros(1, device="cpu"), device))
         self._called: dict[int, nn.Module] = {}
         self._steps: list[RecordedStep] = []
@@ -138,7 +140,8 @@ class _Recording:
         if has_closure and (step_hooks.has_own(optimizer) or _overrides_step(optimizer)):
             cause = "step() has both a closure and hooks or an override"
             self._lookout.note(cause, "Run forward and backward before step().", current_site())
-        self._options[id(optimizer)] = mark_options(optimizer)
+        mark_options(optimizer)
+        self._options[id(optimizer)] = options_of(optimizer)
 
     def _check_options(self, optimizer: Optimizer) -> None:
         if self._options.get(id(optimizer)) != options_of(optimizer):

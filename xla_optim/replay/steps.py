@@ -134,11 +134,10 @@ def _tensors_among(step: Step) -> list[Tensor]:
     ]
 
 
-def mark_options(optimizer: Optimizer) -> list[dict[str, Any]]:
+def mark_options(optimizer: Optimizer) -> None:
     """Makes each float a new object, so that even assigning an equal one shows."""
     for group in optimizer.param_groups:
         group.update({name: x * 1.0 for name, x in group.items() if type(x) is float})
-    return options_of(optimizer)
 
 
 def options_of(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -53,7 +53,7 @@ def pytest_addoption(parser):
         "--require",
         action="append",
         default=[],
-        choices=["xla", "triton"],
+        choices=["xla", "triton", "libtpu"],
         help="fail instead of skipping tests with this mark",
     )
     parser.addoption(

@@ -13,8 +13,6 @@ from xla_optim import build_cache
 
 from support.training import run_python
 
-pytestmark = pytest.mark.core
-
 # A new process, because kernels, failures and warnings are all remembered in one.
 TRAIN = """
 import json, resource, sys, tempfile, warnings

@@ -26,9 +26,13 @@ def compile_for(chip, hlo):
     return json.loads(reply)
 
 
+def install(kind):
+    subprocess.run([ROOT / ".ci" / "env", kind, *PACKAGES[kind]], check=True, stdout=sys.stderr)
+
+
 @functools.cache
 def _worker(kind):
-    subprocess.run([ROOT / ".ci" / "env", kind, *PACKAGES[kind]], check=True, stdout=sys.stderr)
+    install(kind)
     command = [ROOT / f".venv-{kind}/bin/python", "-I", Path(__file__).with_name("worker.py"), kind]
     # Where that is allowed, with no network at all.
     if (

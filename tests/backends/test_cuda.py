@@ -69,6 +69,7 @@ def replay(graph, ours, expected, steps):
 
 @cases.over(cases.ONE_EACH)
 @pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.sweep
 def test_replays_equal_steps(case, foreach, device):
     def groups(device):
         params = make_params(SHAPES, device)

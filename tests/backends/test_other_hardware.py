@@ -1,6 +1,8 @@
 """What is laid out for TPUs and GPUs: its values on XLA:CPU, and their real compilers' figures."""
 
 import math
+import runpy
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,8 +13,6 @@ from xla_optim.compat import xla_runtime
 
 from support import cases
 from support.training import assert_same, give_grads, make_params, params_of, run_python, train
-
-pytestmark = pytest.mark.xla
 
 COMPILERS = Path(__file__).parents[2] / "profiling" / "compilers"
 SHAPES = [(130, 130), (33, 32), (33, 32), (7,), (7,)]
@@ -28,6 +28,7 @@ SHAPES = [(130, 130), (33, 32), (33, 32), (7,), (7,)]
     ],
     ids=str,
 )
+@pytest.mark.xla
 def test_values_do_not_depend_on_the_tuning(case, hardware, monkeypatch):
     monkeypatch.setattr(xla_runtime, "hardware", lambda: hardware)
     results = []
@@ -43,6 +44,7 @@ def test_values_do_not_depend_on_the_tuning(case, hardware, monkeypatch):
     assert_same(*results, rtol=1e-4)
 
 
+@pytest.mark.xla
 def test_the_finite_check_takes_no_bits_of_float64():
     import torch_xla
 
@@ -60,12 +62,19 @@ def figures(*arguments):
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
 
 
+@pytest.mark.libtpu
 def test_cycles_on_a_tpu():
+    pytest.importorskip("torch_xla")
+    try:
+        runpy.run_path(str(COMPILERS / "remote.py"))["install"]("tpu")
+    except subprocess.CalledProcessError:
+        pytest.skip("libtpu could not be installed, so the TPU's cycles are NOT checked")
     stochastic, guarded = figures("--tables", "features", "--chips", "v5e", "--dtypes", "bfloat16")
     assert float(stochastic[-1]) <= 1.05
     assert float(guarded[-1]) <= 1.005
 
 
+@pytest.mark.xla
 def test_launches_on_a_gpu():
     rows = [list(map(int, row[1:])) for row in figures("--tables", "gpu")]
     assert len(rows) == 2

@@ -50,6 +50,7 @@ def test_scalar_state_may_follow_each_groups_numbers(device):
     assert etas == pytest.approx([0.01, 0.5], rel=1e-3)
 
 
+@pytest.mark.once
 def test_a_thousand_groups(device):
     ours = train(layerwise(xla_optim.SGD, [(2,)] * 1000, device, momentum=0.9), 2)
     assert len(plan_of(ours).batches) == 1

@@ -78,6 +78,7 @@ def test_narrow_dtypes_compute_in_float32(case, backend, dtype, monkeypatch):
 
 @cases.over(cases.ALL)
 @pytest.mark.parametrize("backend", ["default", "foreach", "tensor"])
+@pytest.mark.sweep
 def test_capturable_keeps_the_scalar_maths_in_tensors(case, backend, monkeypatch):
     if backend != "default":
         monkeypatch.setenv("XLA_OPTIM_BACKEND", backend)

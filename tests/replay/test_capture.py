@@ -198,6 +198,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.once
 def test_a_change_between_calls_takes_effect_at_once(change):
     def script(job):
         CHANGES[change](job.run(4))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 # For jobs whose time goes to compiling a whole model. It leaves XLA's own passes as they are.
-QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+QUICK_COMPILE = {"XLA_FLAGS": f"--xla_backend_optimization_level=0 {os.getenv('XLA_FLAGS', '')}"}
 
 
 def to_device(tensor, device):

@@ -171,7 +171,7 @@ def _limits(report: Report, recorder: Recorder) -> list[str]:
     if recorder.ledger.overflowed:
         notes.append("Too many lines read from the device to list: the last ones are merged.")
     if recorder.used_dynamo:
-        notes.append("torch.compile or capture is in use, so only optimizer.step() was probed.")
+        notes.append("Only optimizer.step() was probed, as capture or torch.compile is in use.")
     if not MetaTimer.available():
         notes.append("Another Python profiler is running, so meta references were not timed.")
     rest = recorder.open_step

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(sys.argv[2])
-os.environ["XLA_FLAGS"] = (
-    f"--xla_dump_to={FOLDER}/hlo --xla_dump_hlo_as_text --xla_cpu_enable_fast_math=false"
+os.environ["XLA_FLAGS"] += (
+    f" --xla_dump_to={FOLDER}/hlo --xla_dump_hlo_as_text --xla_cpu_enable_fast_math=false"
 )
 
 import pytest  # noqa: E402

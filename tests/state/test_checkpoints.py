@@ -19,6 +19,7 @@ from support.training import (
     run_python,
     snapshot,
     sync,
+    to_device,
     train,
     xla_counts,
 )
@@ -35,7 +36,8 @@ def continue_in(target, source, state_dict):
     target.load_state_dict(state_dict)
     with torch.no_grad():
         for new, old in zip(params_of(target), params_of(source), strict=True):
-            new.copy_(old.cpu())
+            # Copied from the CPU, a 0-d value is a buffer that torch_xla shares, and may donate.
+            new.copy_(to_device(old.detach().cpu(), new.device))
     return target
 
 

@@ -67,6 +67,7 @@ class Loop:
         self._backward(*self._inputs())
         self._step()
         inputs = xla_runtime.count_graph_inputs(self._params)
+        self._zero_grad()
         torch_xla.sync(wait=True)
         compiles, compile_ns = _metric("CompileTime")
         result = {

@@ -104,7 +104,7 @@ def on_torch(node: Node, args: list[Any], like: Tensor, dtype: torch.dtype) -> A
     if op in _TORCH_TAKING_NUMBERS:
         return _TORCH_TAKING_NUMBERS[op](*args)
     if op is Op.MATMUL or op is Op.ADDMM:
-        return _product(args, node.attr or dtype).to(dtype)
+        return product(args, node.attr or dtype, dtype).to(dtype)
     if op is Op.LERP and isinstance(args[0], Tensor) and isinstance(args[1], Tensor):
         return torch.lerp(args[0], args[1], args[2])
     # torch.full fills on the device, where torch.tensor would copy from the host.
@@ -143,13 +143,14 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (narrow.view(torch.int16) | (x != x).to(torch.int16)).view(dtype)
 
 
-def _product(args: list[Any], dtype: torch.dtype) -> Tensor:
+def product(args: list[Any], dtype: torch.dtype, wide: torch.dtype) -> Tensor:
+    """`matmul` or `addmm`, with operands and a result in `dtype`."""
     if len(args) == 2:
         return torch.matmul(args[0].to(dtype), args[1].to(dtype))
     x, a, b, beta, alpha = args
     if isinstance(beta, Tensor) or isinstance(alpha, Tensor) or max(a.ndim, b.ndim) > 2:
         # torch.addmm would read these back. Rounded operands multiply exactly in a wider dtype.
-        x, a, b = (operand.to(dtype).to(operand.dtype) for operand in (x, a, b))
+        x, a, b = (operand.to(dtype).to(wide) for operand in (x, a, b))
         result: Tensor = (beta * x + alpha * torch.matmul(a, b)).to(dtype)
         return result
     return torch.addmm(x.to(dtype), a.to(dtype), b.to(dtype), beta=beta, alpha=alpha)

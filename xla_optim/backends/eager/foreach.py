@@ -17,7 +17,7 @@ from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import Layouts, as_real, element_index
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Node
-from xla_optim.ir.primitives import SHAPED, Op
+from xla_optim.ir.primitives import PRODUCTS, SHAPED, Op
 
 # On CPU a chunk's temporaries stay in cache. On accelerators launches cost more than memory.
 _CPU_CHUNK_PER_THREAD = 2**19
@@ -164,10 +164,16 @@ class _Machine:
         self._registers: list[Any] = [*inputs, *others]
         self._params, self._dtype = inputs[0], dtype
         self._writable = set(range(len(inputs))) - {1}  # Never the gradients.
+        self._narrow: set[int] = set()  # A chain of 16-bit products is widened only at its end.
 
     def run(self, code: Listing) -> list[list[Tensor]]:
         registers = self._registers
         for instruction in code.instructions:
+            node, args, _ = instruction
+            if node.op in PRODUCTS or (node.op is Op.PERMUTE and args[0] in self._narrow):
+                self._narrow.add(len(registers))
+            else:
+                self._widen(args)
             result = self._stacked(instruction) or self._foreach(instruction)
             if result is None:
                 result = self._one_by_one(instruction)
@@ -175,7 +181,13 @@ class _Machine:
             registers.append(result)
             for register in instruction.dead:
                 registers[register] = None
+        self._widen(code.outputs)
         return [registers[register] for register in code.outputs]
+
+    def _widen(self, registers: Iterable[int]) -> None:
+        for register in self._narrow.intersection(registers):
+            self._registers[register] = _as_dtype(self._registers[register], self._dtype)
+            self._narrow.remove(register)
 
     def _stacked(self, instruction: Instruction) -> list[Tensor] | None:
         """An op on one number for each piece, such as its norm, as one op on a vector."""
@@ -256,11 +268,14 @@ class _Machine:
         if node.op is Op.CONST:
             return node.attr
         values = [self._registers[i] for i in args]
+        rows = [
+            [v[i] if isinstance(v, list) else v for v in values] for i in range(len(self._params))
+        ]
+        if node.op in PRODUCTS:
+            return [interpreter.product(row, node.attr or self._dtype, self._dtype) for row in rows]
         results = [
-            interpreter.on_torch(
-                node, [v[i] if isinstance(v, list) else v for v in values], param, self._dtype
-            )
-            for i, param in enumerate(self._params)
+            interpreter.on_torch(node, row, param, self._dtype)
+            for row, param in zip(rows, self._params, strict=True)
         ]
         # Later ops may write to any result, so none may be a view.
         return [t.clone() for t in results] if node.op in interpreter.VIEW_OPS else results

@@ -131,5 +131,6 @@ sys.exit(os.wait()[1] != 0)
 
 
 @pytest.mark.parametrize("name", ["Adam", "Lion"])
+@pytest.mark.once
 def test_a_forked_child_can_step(name):
     assert run_python("-c", FORKING, name) == ""

@@ -18,7 +18,6 @@ COMPILERS = Path(__file__).parents[2] / "profiling" / "compilers"
 SHAPES = [(130, 130), (33, 32), (33, 32), (7,), (7,)]
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("hardware", ["TPU", "CUDA"])
 @pytest.mark.parametrize(
     "case",

@@ -64,6 +64,7 @@ SCHEDULED = [
 
 
 @cases.over(SCHEDULED)
+@pytest.mark.sweep
 def test_one_compile_whatever_the_schedule(case):
     steps = 1000 if case.name in ("Adam", "AdamW", "SGD") else 30
     optimizer = case.ours(make_params(unseen_shapes(), "xla"))
@@ -317,6 +318,7 @@ def test_eager_mode_runs_the_update_as_one_program():
     assert_same(result, train(torch.optim.AdamW(make_params(shapes)), 4))
 
 
+@pytest.mark.once
 def test_with_functionalization_off():
     script = """
 import torch, torch_xla

@@ -8,7 +8,7 @@ import pytest
 
 from support.training import run_python
 
-pytestmark = [pytest.mark.core, pytest.mark.xla]
+pytestmark = pytest.mark.xla
 
 
 @pytest.fixture(scope="module", params=["XLA_USE_BF16", "XLA_DOWNCAST_BF16"])

@@ -19,13 +19,18 @@ def supports(backend, case, dtype):
     return backend != "kernel" or case.elementwise
 
 
+def native_marks(backend, dtype):
+    """Each generated kernel takes a second to build."""
+    return [pytest.mark.sweep] if backend == "kernel" and dtype is not torch.float32 else []
+
+
 def table(dtypes):
     return [
         pytest.param(case, backend, dtype, id=f"{case}-{backend}-{str(dtype)[6:]}", marks=marks)
         for case in cases.ALL
         for dtype in dtypes
         for backend in xla_optim.config.BACKENDS
-        for marks in [XLA_MARKS if backend == "xla" else []]
+        for marks in [XLA_MARKS if backend == "xla" else native_marks(backend, dtype)]
         if supports(backend, case, dtype)
     ]
 

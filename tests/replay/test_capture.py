@@ -1,6 +1,7 @@
 """A captured step equals the traced one, and never runs on a stale graph."""
 
 import copy
+import gc
 import random
 import warnings
 
@@ -208,6 +209,19 @@ def test_a_change_between_calls_takes_effect_at_once(change):
     assert compare(script, ema_decay=0.9).replayed
 
 
+def test_objects_that_the_collector_has_frozen_are_seen():
+    def script(job):
+        gc.freeze()
+        try:
+            job.run(3).weight.fill_(0.5)
+            job.run(2)
+            assert gc.get_freeze_count()
+        finally:
+            gc.unfreeze()
+
+    assert compare(script, build=lambda: nn.Linear(4, 1)).traces < 5
+
+
 def test_a_dtype_is_a_variant():
     double = xla_optim.capture(lambda x: x + x)
     for dtype in [torch.float32] * 3 + [torch.int32] * 3:
@@ -293,6 +307,7 @@ OBSTACLES = {
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("cause", OBSTACLES)
+@pytest.mark.once
 def test_what_cannot_be_replayed_runs_as_usual_with_one_warning(cause):
     jobs = []
     for captured in (False, True):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -49,17 +50,26 @@ class _Objects(NamedTuple):
     optimizers: list[Optimizer]
 
 
+def _instances_of(bases: tuple[type, ...]) -> list[Any]:
+    was_frozen = gc.get_freeze_count() > 0  # What `gc.freeze()` has set aside is not listed.
+    if was_frozen:
+        gc.unfreeze()
+        gc.collect()  # Or today's garbage would be frozen too.
+    objects = gc.get_objects()
+    if was_frozen:
+        gc.freeze()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, bases)}
+    found = list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
+    objects.clear()  # It may hold this frame, and so would keep everything alive.
+    return found
+
+
 def _everything(device: torch.device) -> _Objects:
     """The function may reach any object, and torch_xla does not list its tensors."""
-    by_type = defaultdict(list)
-    for thing in gc.get_objects():
-        by_type[type(thing)].append(thing)
+    found = _instances_of((Tensor, nn.Module, Optimizer))
     tensors, modules, optimizers = (
-        [x for kind, things in by_type.items() if issubclass(kind, base) for x in things]
-        for base in (Tensor, nn.Module, Optimizer)
+        [x for x in found if issubclass(type(x), base)] for base in (Tensor, nn.Module, Optimizer)
     )
-    for things in by_type.values():  # They hold each other, and so would keep everything alive.
-        things.clear()
     for tensor in tensors:
         take_ownership(tensor)
     here = [

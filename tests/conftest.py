@@ -68,15 +68,6 @@ def sample_of(name):
     return next((i for i, names in enumerate(SAMPLES) if name in names), len(SAMPLES))
 
 
-@pytest.fixture
-def sampled(request):
-    """The names of the optimizers to sweep."""
-    from support import cases
-
-    sample = request.config.getoption("sample")
-    return [case.name for case in cases.ONE_EACH if sample in (None, sample_of(case.name))]
-
-
 def pytest_collection_modifyitems(config, items):
     sample = config.getoption("sample")
 

@@ -9,10 +9,9 @@ from support.training import run_python
 pytestmark = pytest.mark.triton
 
 
-def test_the_interpreter_agrees_with_the_tensor_back_end(sampled):
-    env = {"TRITON_INTERPRET": "1"}
-    output = run_python("-m", "support.triton_checks", "interpret", *sampled, env=env)
-    assert int(output.split()[-1]) > 25 + 3 * len(sampled)
+def test_the_interpreter_agrees_with_the_tensor_back_end():
+    output = run_python("-m", "support.triton_checks", "interpret", env={"TRITON_INTERPRET": "1"})
+    assert int(output.split()[-1]) > 80
 
 
 @pytest.mark.core

@@ -53,11 +53,9 @@ def trained(build, dtype, shapes, backend, steps):
     return optimizer
 
 
-def interpret(varied):
-    """Every rule runs with its first options, and the `varied` ones with all options and dtypes."""
-    firsts = [case for case in FUSED if case in cases.ONE_EACH]
-    table = [(case, torch.float32) for case in FUSED if case in firsts or case.name in varied]
-    table += [(case, dtype) for case in firsts if case.name in varied for dtype in DTYPES[1:]]
+def interpret():
+    table = [(case, torch.float32) for case in FUSED]
+    table += [(case, dtype) for case in FUSED if case in cases.ONE_EACH for dtype in DTYPES[1:]]
     runs = runs_of(table + FEATURES, FACTORED)
     for build, dtype, shapes in runs:
         # Over more steps, 16-bit state would amplify a different last bit.
@@ -125,4 +123,4 @@ def compile_for(architecture):
 
 if __name__ == "__main__":
     kernel.LAUNCHERS["cpu"] = triton_kernel.Launcher
-    print(interpret(sys.argv[2:]) if sys.argv[1] == "interpret" else compile_for(int(sys.argv[1])))
+    print(interpret() if sys.argv[1] == "interpret" else compile_for(int(sys.argv[1])))

@@ -27,13 +27,13 @@ LAYERS = [
     "swap",
     "__init__",
     "profiler",
-    "replay",
+    "capturing",
     "bench",
     "cli __main__",
 ]
 RANKS = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}
 # Followed on first use, or by the type checker alone.
-LAZY = {("__init__", "profiler"), ("__init__", "replay")}
+LAZY = {("__init__", "profiler"), ("__init__", "capturing")}
 
 
 def modules():

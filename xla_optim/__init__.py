@@ -31,8 +31,8 @@ from xla_optim.shim import skip_meta_reference
 from xla_optim.swap import swap_optimizers
 
 if TYPE_CHECKING:
+    from xla_optim.capturing import capture
     from xla_optim.profiler import profile, watch
-    from xla_optim.replay import capture
 
 __version__ = "0.2.0"
 __all__ = [
@@ -78,8 +78,8 @@ if config.watch():
 
 
 def __getattr__(name: str) -> Any:
-    """The profiler, and `capture`, which builds on it, are imported on first use."""
-    homes = {"profile": "profiler", "watch": "profiler", "capture": "replay"}
+    """The profiler and `capture`, which needs Dynamo, are imported on first use."""
+    homes = {"profile": "profiler", "watch": "profiler", "capture": "capturing"}
     if name == "profiler":
         return importlib.import_module("xla_optim.profiler")
     if name not in homes:

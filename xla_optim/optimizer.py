@@ -21,7 +21,7 @@ from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.compat import step_hooks
 from xla_optim.engine import loading
 from xla_optim.engine.groups import Recipe, entries
-from xla_optim.engine.stepper import INTERCEPTOR, Stepper
+from xla_optim.engine.stepper import Stepper
 from xla_optim.rule import Rule
 from xla_optim.state import checkpoint, counts, placement, weights
 from xla_optim.state.shared import Shared
@@ -306,11 +306,8 @@ def _update(
             value = getattr(optimizer, name)
             given[name] = None if options.same(value, 0) else value  # 0 without any gradient.
     facts = {name: tensor for name, tensor in given.items() if tensor is not None}
-    stepper, groups, state = _stepper(optimizer), groups_of(optimizer), optimizer.state
-    update = functools.partial(stepper.step, groups, state, facts, compiling=compiling)
-    interceptor = INTERCEPTOR.get()
-    deferred: list[compiled.Work] = interceptor(optimizer, update) if interceptor else update()
-    return deferred
+    groups = groups_of(optimizer)
+    return _stepper(optimizer).step(groups, optimizer.state, facts, compiling=compiling)
 
 
 def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

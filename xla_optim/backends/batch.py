@@ -95,8 +95,6 @@ class Step:
         self.numbers = numbers  # By `Member.group`.
         self.facts: dict[str, Tensor] = {}
         self.found: dict[object, Any] = {}  # What each runner's `fits` has worked out.
-        # Under `capture`: each runner's coefficients, with the depth of the phase if it measures.
-        self.uploads: list[tuple[Any, int | None, Tensor]] | None = None
         self.deferred: list[Any] = []  # Work that is left for torch.compile.
         self._columns: dict[tuple[Batch, str | None], list[Tensor]] = {}
 

@@ -4,35 +4,14 @@ torch's wrapper opens a profiler range even when no profiler is running, which c
 tenth of our whole step.
 """
 
-import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _torch_optimizer = importlib.import_module("torch.optim.optimizer")
-_observer: ContextVar[Any] = ContextVar("observer", default=None)
-
-
-@contextlib.contextmanager
-def observed(observer: Callable[..., Any]) -> Iterator[None]:
-    """Runs this thread's steps, hooks included, inside `observer(optimizer, args, kwargs)`."""
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
-
-
-def has_own(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-
-
-def has_any(optimizer: torch.optim.Optimizer) -> bool:
-    return has_own(optimizer) or bool(_torch_optimizer._global_optimizer_pre_hooks)
 
 
 def with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,10 +24,7 @@ def with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return profiled(*args, **kwargs)
         run = profiled if torch._C._autograd._profiler_enabled() else unprofiled
-        if (observer := _observer.get()) is None:
-            return run(*args, **kwargs)
-        with observer(args[0], args, kwargs):
-            return run(*args, **kwargs)
+        return run(*args, **kwargs)
 
     def unprofiled(*args: Any, **kwargs: Any) -> Any:
         optimizer = args[0]

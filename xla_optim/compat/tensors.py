@@ -107,10 +107,3 @@ class Layouts:
 
     def _split(self, tensors: list[Tensor]) -> list[list[Tensor]]:
         return [tensors] if self._parts == 1 else [[tensor] for tensor in tensors]
-
-
-def take_ownership(tensor: Tensor) -> None:
-    """For a tensor that Python had handed over to C++, and has come by again behind its back."""
-    if fix := getattr(Tensor, "_fix_weakref", None):
-        with torch._C.DisableTorchFunction():
-            fix(tensor)

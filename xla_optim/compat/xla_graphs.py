@@ -1,17 +1,26 @@
-"""Compiles a pending graph on its own, and launches it again with other inputs."""
+"""Turns operations traced on placeholders into a computation that one lazy node can call."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import gc
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from xla_optim.compat import spmd, xla_runtime
+from xla_optim.compat import xla_runtime
+from xla_optim.compat.xla_builder import Computation
 from xla_optim.compat.xla_runtime import bindings, current
-from xla_optim.compat.xla_writes import without_wrappers
 
-_KEPT_IDS = 2**17
-_first_ids: dict[int, int] = {}
+# The name of the torch_xla counter that counts the nodes that `call` records.
+REPLAY_COUNTER = "CapturedNode"
+
+_T = TypeVar("_T")
+
+
+def is_started() -> bool:
+    return xla_runtime.is_imported() and bool(bindings()._xla_runtime_is_initialized())
 
 
 def tensors_made() -> int:
@@ -19,121 +28,104 @@ def tensors_made() -> int:
     return bindings()._xla_counter_value("CreateXlaTensor") or 0
 
 
-def inputs_of(outputs: list[Tensor]) -> list[tuple[int | None, Tensor]]:
-    """The graph's inputs in order, each with its tensor's id. The random seed's is None."""
-    ids, tensors = bindings()._get_tensors_xla_device_data_node(current(outputs))
-    seed = bindings()._get_seed_info_id()
-    if spmd.is_on():
-        # There, asking labels each buffer with the id of the tensor that it returns.
-        ids = [_first_ids.pop(x, x) for x in ids]
-        _first_ids.update(zip(map(xla_runtime.tensor_id, tensors), ids, strict=True))
-        for oldest in list(_first_ids)[:-_KEPT_IDS]:
-            del _first_ids[oldest]
-    return [(None if x == seed else x, tensor) for x, tensor in zip(ids, tensors, strict=True)]
+def host_work() -> int:
+    """Changes whenever a value is read from a device, or an op falls back to the CPU."""
+    reads = (bindings()._xla_metric_data("TransferFromDeviceTime") or [0])[0]
+    names = [name for name in bindings()._xla_counter_names() if name.startswith("aten::")]
+    return int(reads + sum(map(bindings()._xla_counter_value, names)))
 
 
-def through_an_op(tensor: Tensor) -> Tensor:
-    plain = tensor.detach()
-    return plain.logical_not().logical_not() if plain.dtype is torch.bool else plain.neg().neg()
+def matmul_precision() -> str | None:
+    read = getattr(bindings(), "_xla_get_mat_mul_precision", None)  # From torch_xla 2.8.
+    return None if read is None else str(read())
 
 
-def buffers(tensors: list[Tensor]) -> list[int]:
-    """Of computed tensors. torch_xla keeps one buffer for all uploaded scalars of equal value."""
-    return list(bindings()._get_tensors_handle(current(tensors)))
+def trace_in_isolation(device: torch.device, trace: Callable[[], _T]) -> _T:
+    """Calls `trace`, and sees to it that no tensor that it made outlives it by accident.
+
+    Pending work on a placeholder crashes the next sync. The autocast cache, a reference cycle or
+    the frames of an exception could keep some alive.
+    """
+    with _as_default(device):
+        collections = _old_collections()
+        try:
+            return trace()
+        except BaseException as error:
+            _clear_frames(error)
+            raise
+        finally:
+            torch.clear_autocast_cache()
+            # A full collection is slow, and needed only if some objects have grown old meanwhile.
+            gc.collect(1 if _old_collections() == collections else 2)
 
 
-def give_own_buffer(tensor: Tensor) -> None:
-    """From its next sync on. An in-place op would donate the buffer that others still use."""
-    with torch.inference_mode(tensor.is_inference()):
-        torch._functionalize_replace(tensor, xla_runtime.unwrap(through_an_op(tensor)))
-        torch._functionalize_commit_update(tensor)
+def _old_collections() -> list[int]:
+    return [generation["collections"] for generation in gc.get_stats()[1:]]
 
 
-def wait_for_launches() -> None:
-    """Until then, the results of a launch have no buffers to ask about."""
-    bindings()._xla_wait_device_ops([])
-
-
-def graph_hash(outputs: Sequence[Tensor], donated: Sequence[Tensor], *, and_compile: bool) -> bytes:
-    with _donating(donated):
-        found = bytes(bindings()._get_graph_hash(list(outputs)))
-        if and_compile:
-            with xla_runtime.own_programs():
-                bindings()._xla_warm_up_cache(list(outputs), [])
-    return found
+def _clear_frames(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 @contextlib.contextmanager
-def _donating(tensors: Sequence[Tensor]) -> Iterator[None]:
-    # torch_xla 2.7 renamed the switch.
-    verb = (
-        "enable"
-        if hasattr(bindings(), "_xla_get_enable_alias_with_buffer_donor_config")
-        else "should"
-    )
-    read, write = (
-        getattr(bindings(), f"_xla_{x}_{verb}_alias_with_buffer_donor_config")
-        for x in ("get", "set")
-    )
-    before = read()
+def _as_default(device: torch.device) -> Iterator[None]:
+    """Placeholders are made on the calling thread's default device."""
+    before = bindings()._xla_get_default_device()
     try:
-        write(True)
-        for tensor in tensors:
-            bindings()._set_buffer_donation(tensor, True)
+        bindings()._xla_set_default_device(str(device))
         yield
     finally:
-        for tensor in tensors:
-            # With its label gone, the traced call's own sync would not donate it.
-            bindings()._set_buffer_donation(tensor, spmd.is_on() and tensor.ndim > 0)
-        write(before)
+        bindings()._xla_set_default_device(before)
 
 
-def launch(graph: bytes, inputs: list[Tensor]) -> list[Tensor] | None:
-    """Bare results, or None with nothing changed if the graph has been evicted or does not fit."""
-    try:
-        with without_wrappers():
-            return list(bindings()._run_cached_graph(graph, current(inputs)))
-    except RuntimeError as error:
-        if "Failed to get computation by hash" in str(error) or "pending ir" in str(error):
-            return None
-        raise
+def placeholders(examples: Sequence[Tensor]) -> list[Tensor]:
+    """For each example a tensor like it, which becomes a parameter of its own when lowered."""
+    if not hasattr(bindings(), "_xla_create_placeholder_tensor"):
+        return _real_placeholders(examples)
+    from torch_xla.core.xla_builder import create_placeholder_tensor
+
+    return [create_placeholder_tensor(x.shape, x.dtype) for x in examples]
 
 
-def begin_step(device: torch.device) -> None:
-    """Launches whatever is pending. The seed moves on, as at a sync, only if it has been used."""
-    running = running_seed(device)
-    is_unused = base_seed(device) == running
-    xla_runtime.sync(device)
-    if is_unused:
-        bindings()._xla_set_rng_seed(running, str(device))
+def _real_placeholders(examples: Sequence[Tensor]) -> list[Tensor]:
+    """Before torch_xla 2.7 they need buffers. To spare memory, weights lend their own."""
+    bindings()._xla_wait_device_ops([])  # Until then, results have no buffers to ask about.
+    found, lent = [], set()
+    for example in examples:
+        can_lend = example.numel() > 1 and not xla_runtime.is_pending([example])
+        if can_lend and (buffer := bindings()._get_tensors_handle([example])[0]) not in lent:
+            lent.add(buffer)
+            found.append(example.detach().clone())
+        else:
+            zeros = torch.zeros(example.shape, dtype=example.dtype, device="cpu")
+            found.append(xla_runtime.upload(zeros, example.device))
+    return found
 
 
-def end_step(device: torch.device, seed: int) -> None:
-    """Launches, and leaves moving the seed on to the next sync, the program's own or ours."""
-    xla_runtime.sync(device)
-    bindings()._xla_set_rng_seed(seed, str(device))
-    use_seed(device)
+def lower(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> tuple[Computation, list[int | Tensor]]:
+    """The computation of `outputs`, and what each of its parameters is.
+
+    That is an index into `inputs`, or the value, on the CPU, of a constant that lowering hoisted.
+    """
+    context = bindings().lowering.LoweringContext()
+    context.build(current(list(outputs)))
+    places = {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(inputs)}
+    if hasattr(context, "device_parameter_id_tensor_mapping"):
+        parameters = context.device_parameter_id_tensor_mapping()
+    else:
+        data = bindings()._get_tensors_xla_device_data_node(list(outputs))[1]
+        parameters = {context.tensor_parameter_id(tensor): tensor for tensor in data}
+    hoisted = [number for number in parameters if number not in places]
+    values = xla_runtime.download([parameters[number] for number in hoisted])
+    found = places | dict(zip(hoisted, values, strict=True))
+    computation = bindings()._xla_op_computation_from_module_proto("captured", context.hlo())
+    return computation, [found[number] for number in range(len(parameters))]
 
 
-def running_seed(device: torch.device) -> int:
-    return int(bindings()._xla_get_rng_seed(str(device)))
-
-
-def base_seed(device: torch.device) -> int:
-    """Asking rewinds the running seed to it."""
-    seed_tensor(device)
-    return running_seed(device)
-
-
-def seed_tensor(device: torch.device) -> Tensor:
-    tensor: Tensor = bindings()._get_base_seed_as_tensor(str(device))
-    return tensor
-
-
-def use_seed(device: torch.device) -> None:
-    with without_wrappers():
-        torch.empty(1, device=device).uniform_()
-
-
-def shardings(tensors: list[Tensor]) -> list[str]:
-    return list(bindings()._get_xla_sharding_specs(tensors))
+def call(computation: Computation, operands: list[Tensor]) -> list[Tensor]:
+    bindings()._xla_increment_counter(REPLAY_COUNTER, 1)
+    return xla_runtime.call("xla::captured", computation, operands)

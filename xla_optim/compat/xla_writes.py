@@ -3,7 +3,8 @@
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -114,6 +115,21 @@ def commit(params: ParamList | None, state: list[Tensor], results: list[Tensor])
         if params is not None:
             params.overwrite(results[:count])
         _replace(state, results[count:])
+
+
+def assign(targets: list[Tensor], values: list[Tensor]) -> None:
+    """Overwrites the targets, and leaves their version counters as they are."""
+    commit(None, targets, list(map(torch._from_functional_tensor, values)))
+
+
+def bare_values(tensors: Sequence[Tensor], copied: Collection[int]) -> list[Tensor]:
+    """The XLA tensors under the wrappers. Those at the `copied` places are safe from any edit."""
+    deque(map(rebuild_if_stale, tensors), maxlen=0)
+    values = list(map(torch._from_functional_tensor, tensors))
+    with without_wrappers(), torch._C._AutoDispatchBelowAutograd():
+        for place in copied:
+            values[place] = values[place].clone()
+    return values
 
 
 def _replace(targets: list[Tensor], results: list[Tensor]) -> None:

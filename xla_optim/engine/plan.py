@@ -29,7 +29,7 @@ class Plan:
             if (own := [batch for batch in batches if batch.backend == name])
             for runner in backend.runners(own, step, compiling=compiling)
         ]
-        self._compiling, self.round_count = compiling, len(rounds)
+        self._compiling = compiling
         devices = {batch.device for batch in self.batches}
         self.device = lead_device(devices or [torch.device("cpu")])
         self._platform = platform_of(self.device)

@@ -3,9 +3,8 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,9 +27,6 @@ from xla_optim.state.shared import Shared
 
 # For gradients that come and go in a pattern.
 KEPT_PLANS = 8
-
-Interceptor: TypeAlias = Callable[[Any, Callable[..., Any]], Any]
-INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 _AS_IT_IS = contextlib.nullcontext()
 _grad_of = operator.attrgetter("grad")
@@ -71,7 +67,6 @@ class Stepper:
         groups: Groups,
         state: States,
         given: Mapping[str, Tensor],
-        before_launch: Callable[[Plan, Step], None] | None = None,
         *,
         compiling: bool,
     ) -> list[Any]:
@@ -82,8 +77,6 @@ class Stepper:
         with plan.launching():
             step.facts.update({name: plan.here(tensor) for name, tensor in given.items()})
             step.facts.update({x: self.shared.counter(x, plan.device) for x in plan.counters})
-            if before_launch:
-                before_launch(plan, step)
             self.finish(plan, step, plan.run(step))
         if plan.is_captured():
             self._graphs.keep(plan, step, self.reports)
@@ -98,22 +91,6 @@ class Stepper:
         self._steps += 1
         if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
             counts.widen_on_device(plan.batches, step)
-
-    def signature_of(self, plan: Plan) -> Any:
-        return next(signature for signature, kept in self._plans if kept is plan)
-
-    def resume(
-        self, plan: Plan, signature: Any, groups: Groups, state: States, grads: Sequence[Any]
-    ) -> Step | None:
-        """For a replay, whose gradients are not made yet: the step, if the plan still fits."""
-        params = self._read_params(groups)
-        if self.refusal or not any(kept is plan for _, kept in self._plans):
-            return None
-        options.check_agreement(groups)
-        read = self.read(groups)
-        step = Step(grads, list(map(state.get, params)), [own.numbers for own in read])
-        is_same = signature[1] == _structure(groups, read)
-        return step if is_same and plan.fits(step) else None
 
     def _read_params(self, groups: Groups) -> list[Tensor]:
         # `map` and `chain` loop in C, which is a measurable part of the step.
@@ -222,16 +199,6 @@ class Stepper:
 
 def _structure(groups: Groups, read: Sequence[Settings]) -> object:
     return [len(x["params"]) for x in groups], [own.structure for own in read], config.backend()
-
-
-@contextlib.contextmanager
-def intercepted(interceptor: Interceptor) -> Iterator[None]:
-    """Hands this thread's updates to `interceptor(optimizer, update)`, for `capture`."""
-    token = INTERCEPTOR.set(interceptor)
-    try:
-        yield
-    finally:
-        INTERCEPTOR.reset(token)
 
 
 def _facts(chosen: Sequence[tuple[Entry, Any]], given: frozenset[str]) -> Facts:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from xla_optim.compat import xla_runtime
+from xla_optim.compat import xla_graphs, xla_runtime
 
 # torch_xla implements `.item()` as a CPU fallback of this op. To a user it is a host read.
 _SCALAR_READ = "aten::_local_scalar_dense"
@@ -52,6 +52,7 @@ class Events:
     compile_ms: float = 0.0
     executions: int = 0
     dynamo_executions: int = 0
+    captured_nodes: int = 0
 
 
 class Meter:
@@ -83,6 +84,7 @@ class Meter:
             compile_ms=grown["compile_ns"] / 1e6,
             executions=int(grown["executions"] + grown["dynamo_executions"]),
             dynamo_executions=int(grown["dynamo_executions"]),
+            captured_nodes=int(grown["captured_nodes"]),
         )
 
 
@@ -102,6 +104,7 @@ def _running_totals(metrics: Any) -> dict[str, float]:
         # Each execution looks its graph up first. ExecuteTime would lag: it is asynchronous.
         "executions": count("CachedCompile") + count("UncachedCompile"),
         "dynamo_executions": samples("RunCachedGraphInputData")[0],
+        "captured_nodes": count(xla_graphs.REPLAY_COUNTER),
         "transfers": samples("TransferFromDeviceTime")[0],
         **{name: count(name) for name in metrics.executed_fallback_ops()},
     }

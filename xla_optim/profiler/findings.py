@@ -96,6 +96,7 @@ def _advice(report: Report, recorder: Recorder) -> list[Finding]:
     traced = median.get("forward", 0) + median.get("backward", 0)
     if (
         recorder.is_all_ours
+        and not recorder.used_dynamo
         and is_one_graph
         and traced > max(_NOTABLE_MS, median.get("total", 0) / 2)
     ):

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from xla_optim.backends.xla import packs
-from xla_optim.compat import xla_runtime
+from xla_optim.compat import xla_random, xla_runtime
 from xla_optim.profiler.closures import StepArguments, around_closure
 from xla_optim.profiler.counters import xla_metrics
 from xla_optim.profiler.recorder import Recorder
@@ -108,6 +108,7 @@ def _hook_xla() -> None:
         _xla_hooked.set()
         _installed.callback(_xla_hooked.clear)
         bindings = xla_runtime.bindings()
+        xla_random.watch_seeds()  # Now, since our hooks take with them what is put on top.
         _wrap(bindings, xla_runtime.STEP_MARKER, _as_phase, "sync", True)
         _wrap(bindings, xla_runtime.WAIT_FOR_DEVICE, _as_phase, "sync", False)
         _wrap(bindings, xla_runtime.BULK_READ, _as_read, "saving tensors", lambda *_, **__: True)

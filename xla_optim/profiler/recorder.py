@@ -192,7 +192,7 @@ class Recorder:
         step.host_reads += events.host_reads
         step.fallbacks += sum(events.fallbacks.values())
         self.used_xla |= events.executions > 0
-        self.used_dynamo |= events.dynamo_executions > 0
+        self.used_dynamo |= events.dynamo_executions + events.captured_nodes > 0
         if events.host_reads:
             add(Transfer("sync", read, self.stepping, site), events.host_reads)
         for op, count in events.fallbacks.items():

@@ -13,7 +13,7 @@ IN_PLACE = (
     "xla_optim optimizer keeps one inside the update."
 )
 LIVE_GRADIENTS = "Call optimizer.zero_grad() after optimizer.step() and before the sync."
-CAPTURE = "Put the step into a function under @xla_optim.capture, which replays its graph."
+CAPTURE = "Call xla_optim.capture(model) once, so that they are traced only the first time."
 _READS = {
     "if tensor:": (
         "Compute both sides and choose with torch.where. To clip gradients or skip a bad step, "

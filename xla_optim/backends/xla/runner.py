@@ -126,17 +126,6 @@ class XlaRunner(Runner):
     def prepare(self, step: Step) -> Prepared:
         return self._prepare(step, self._update)
 
-    def prepare_measure(self, step: Step, depth: int) -> Prepared:
-        return self._prepare(step, self._measures[depth])
-
-    def state(self, step: Step) -> list[Tensor]:
-        """The device tensors that hold the state."""
-        tensors: list[Tensor] = self._find(step)[0]
-        return tensors[len(self.params) : self._first_grad]
-
-    def upload(self, prepared: Prepared) -> Tensor:
-        return xla_runtime.upload(prepared.vector, self._device)
-
     def launch(self, step: Step, prepared: Prepared) -> None:
         prepared.results = self._record(step, self._update, prepared)
 
@@ -191,12 +180,7 @@ class XlaRunner(Runner):
         ]
         key = (prepared.layout, *[(number.dtype, number.shape) for number in extra])
         if len(prepared.vector):
-            extra.append(self.upload(prepared))
-            if step.uploads is not None:
-                depth = next((d for d, own in self._measures.items() if own is call), None)
-                step.uploads.append((self, depth, extra[-1]))
-        if call.writes:
-            step.found[self, "layout"] = prepared.layout
+            extra.append(xla_runtime.upload(prepared.vector, self._device))
         if key not in call.computations:
             blueprint = self._blueprint(call, prepared, tensors, extra)
             call.computations[key] = computation.computation(blueprint)

@@ -1,0 +1,28 @@
+"""The frames that Dynamo starts from, for a module and for a checkpointed block."""
+
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from xla_optim.compat import modules
+
+_callers: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, modules.UNCOMPILED_CALL)(*args, **kwargs)
+
+
+def call_block(block: Callable[..., Any], *args: Any) -> Any:
+    return block(*args)
+
+
+def caller_for(kind: type) -> Callable[..., Any]:
+    """Dynamo keeps compiled code on the code object, so each class gets a copy of its own."""
+    if kind not in _callers:
+        code = _call_module.__code__.replace(co_name=f"call_{kind.__name__}_{id(kind)}")
+        _callers[kind] = types.FunctionType(code, globals())
+    return _callers[kind]

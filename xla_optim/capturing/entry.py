@@ -1,0 +1,152 @@
+"""`xla_optim.capture`, for modules and for functions."""
+
+import functools
+import itertools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from xla_optim.capturing import calls, checkpointing, modes, replay
+from xla_optim.capturing.frames import compiler
+from xla_optim.compat import modules, xla_graphs, xla_random, xla_runtime
+from xla_optim.compat.tensors import is_xla
+
+_Target = TypeVar("_Target", bound=Callable[..., Any])
+
+
+@overload
+def capture(function: _Target, *, strict: bool = False) -> _Target: ...
+@overload
+def capture(*, strict: bool = False) -> Callable[[_Target], _Target]: ...
+def capture(function: Any = None, *, strict: bool = False) -> Any:
+    """Traces forward and backward on XLA once, and from then on adds one lazy node for each.
+
+    A module is captured in place and returned, and the loop around it stays as it is. A function
+    is wrapped, and each call launches what it has traced. Either does what it did before.
+
+    What cannot be recorded is traced as usual, with one warning that names the line. With
+    `strict=True` it raises a RuntimeError instead. Off XLA, capture changes nothing.
+    """
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, not {strict!r}")
+    if function is None:
+        return functools.partial(capture, strict=strict)
+    if isinstance(function, nn.Module):
+        return _capture_module(function, strict)
+    if isinstance(function, type) or not callable(function):
+        raise TypeError(f"capture takes an nn.Module or a function, not {function!r}")
+    return _capture_function(function, strict)
+
+
+def is_captured(module: nn.Module) -> bool:
+    return isinstance(modules.redirection_of(module), _CapturedCall)
+
+
+def _capture_module(module: nn.Module, strict: bool) -> nn.Module:
+    is_wrapper = hasattr(module, "_orig_mod")
+    if is_wrapper or (modules.redirection_of(module) and not is_captured(module)):
+        raise ValueError(
+            f"This {type(module).__name__} is under torch.compile. Use either that or capture."
+        )
+    modules.redirect_calls(module, _CapturedCall(module, strict))
+    return module
+
+
+class _CapturedCall:
+    """Stands in for one module's call. It does not keep the module alive."""
+
+    def __init__(self, module: nn.Module, strict: bool) -> None:
+        self._module, self._strict = weakref.ref(module), strict
+        self._compiled = compiler(strict=strict).compile(calls.caller_for(type(module)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if torch.compiler.is_compiling() or not (_can_record() and _uses_xla(module, args, kwargs)):
+            return getattr(module, modules.UNCOMPILED_CALL)(*args, **kwargs)
+        with checkpointing.capturing_with(self._strict), modes.restored_on_error():
+            return self._compiled(module, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """Copies and pickles are not captured, even of a module with its own `__getstate__`."""
+        return type(None), ()
+
+
+def _uses_xla(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    tensors = itertools.chain(args, kwargs.values(), module.parameters(), module.buffers())
+    return any(isinstance(x, Tensor) and is_xla(x) for x in tensors) or bool(_devices(args, kwargs))
+
+
+def _devices(*trees: Any) -> list[torch.device]:
+    return [x.device for x in tree_leaves(trees) if isinstance(x, Tensor) and is_xla(x)]
+
+
+def _can_record() -> bool:
+    if not xla_graphs.is_started() or xla_runtime.is_eager():
+        return False
+    return _has_functionalization()
+
+
+@functools.cache
+def _has_functionalization() -> bool:
+    """Without it, nothing tells which tensors share memory."""
+    probe = xla_runtime.upload(torch.zeros(1, device="cpu"), xla_runtime.default_device())
+    if not (found := xla_runtime.is_functional(probe)):
+        warnings.warn(
+            "xla_optim.capture traces everything as usual, because it needs functionalization. "
+            "Unset XLA_DISABLE_FUNCTIONALIZATION.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return found
+
+
+class _Launches(threading.local):
+    """Replicas may be threads, each with a device."""
+
+    # A call that was not launched, because its backward pass was yet to come.
+    waiting: tuple[torch.device, replay.Progress] | None = None
+
+
+_launches = _Launches()
+
+
+def _capture_function(function: Callable[..., Any], strict: bool) -> Callable[..., Any]:
+    compiled = compiler(strict=strict).compile(function)
+
+    @functools.wraps(function)
+    def captured(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not xla_graphs.is_started() or xla_runtime.is_eager():
+            return function(*args, **kwargs)
+        run = compiled if _can_record() else function
+        if replay.is_followed():
+            return run(*args, **kwargs)
+        _launch_overdue()
+        before = xla_graphs.tensors_made()
+        with (
+            checkpointing.capturing_with(strict),
+            modes.restored_on_error(),
+            replay.followed() as progress,
+        ):
+            result = run(*args, **kwargs)
+        if xla_graphs.tensors_made() != before:
+            device = next(iter(_devices(args, kwargs, result)), xla_runtime.default_device())
+            if progress.awaits_backward():
+                _launches.waiting = (device, progress)
+            else:
+                xla_random.launch(device)
+        return result
+
+    return captured
+
+
+def _launch_overdue() -> None:
+    """A loop that calls backward itself, and never syncs, is launched by its next call."""
+    waiting, _launches.waiting = _launches.waiting, None
+    if waiting and not waiting[1].awaits_backward():
+        xla_random.launch(waiting[0])

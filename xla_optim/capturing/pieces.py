@@ -1,0 +1,129 @@
+"""Cuts a graph from Dynamo into pieces that can be recorded, and operations that run as usual."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from xla_optim.capturing import screening
+from xla_optim.capturing.modes import Modes
+from xla_optim.capturing.obstacles import Obstacle, Reporter
+from xla_optim.capturing.recording import Recording
+from xla_optim.capturing.replay import replay
+from xla_optim.compat import autograd, xla_graphs
+
+_Run = Callable[..., Sequence[Any]]
+_is_leaf = operator.attrgetter("is_leaf")
+
+_INTERCEPTED = Obstacle(
+    "a dispatch mode, a function transform, anomaly detection or a hook on saved tensors is active",
+    "Leave it off for ordinary training steps.",
+)
+
+
+class CapturedGraph:
+    """What our back end makes of one graph."""
+
+    def __init__(self, graph: fx.GraphModule, reporter: Reporter) -> None:
+        self.input_forms = screening.input_forms(graph)
+        self.calls = 0
+        self._reporter = reporter
+        unfit = screening.by_kind(graph)
+        self._obstacles = [obstacle for obstacle in unfit.values() if obstacle]
+        self._run = _split(graph, unfit, reporter)
+
+    def run(self, *inputs: Any) -> Sequence[Any]:
+        if not self.calls:
+            for obstacle in self._obstacles:
+                self._reporter.report(obstacle)
+        self.calls += 1
+        return self._run(*inputs)
+
+
+class _Piece:
+    """Operations on XLA tensors alone, recorded on first use under each set of modes."""
+
+    def __init__(self, graph: fx.GraphModule, reporter: Reporter) -> None:
+        self._graph, self._reporter = graph, reporter
+        self._variants: dict[object, _Run] = {}
+
+    def run(self, *inputs: Tensor) -> Sequence[Any]:
+        if autograd.is_intercepted():
+            return self._as_usual(_INTERCEPTED, *inputs)
+        # Dynamo's guards cover shapes and dtypes. Autocast keeps its casts of leaves only.
+        key = (Modes.current(), xla_graphs.matmul_precision(), *map(_is_leaf, inputs))
+        if key not in self._variants:
+            self._variants[key] = self._prepare(inputs)
+        return self._variants[key](*inputs)
+
+    def _prepare(self, inputs: Sequence[Tensor]) -> _Run:
+        try:
+            trial = screening.by_trial(self._graph, inputs)
+            if not trial.unfit:
+                return functools.partial(
+                    replay, Recording(self._graph, inputs, trial, self._reporter)
+                )
+        except Exception as error:
+            cause = f"recording it failed with {type(error).__name__}: {error}".partition("\n")[0]
+            remedy = "Capture the modules around it."
+            return functools.partial(self._as_usual, Obstacle(cause, remedy))
+        for obstacle in filter(None, trial.unfit.values()):
+            self._reporter.report(obstacle)
+        return _split(self._graph, trial.unfit, self._reporter)
+
+    def _as_usual(self, obstacle: Obstacle, *inputs: Tensor) -> Sequence[Any]:
+        results: Sequence[Any] = self._graph.forward(*inputs)  # The user's own error comes first.
+        self._reporter.report(obstacle.at(screening.operations(self._graph)[0]))
+        return results
+
+
+class _Stage(NamedTuple):
+    run: _Run
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+
+def _split(graph: fx.GraphModule, unfit: Collection[fx.Node], reporter: Reporter) -> _Run:
+    """Runs the unfit operations as usual, and each stretch between them as a piece."""
+    operations = screening.operations(graph)
+    as_usual = set(unfit)
+    for node in operations if unfit else ():
+        # A piece leaves the modes as it found them, and hands on tensors, never tuples.
+        is_item = node.target is operator.getitem and screening.is_tuple(node.args[0])
+        if screening.sets_modes(node) or (is_item and node.args[0] in as_usual):
+            as_usual.add(node)
+
+    stages = []
+    for is_usual, group in itertools.groupby(operations, as_usual.__contains__):
+        part, inputs, outputs = _extract(graph, list(group))
+        run = part.forward if is_usual or not inputs else _Piece(part, reporter).run
+        stages.append(_Stage(run, inputs, outputs))
+    arguments = [node for node in graph.graph.nodes if node.op == "placeholder"]
+    results = list(graph.graph.nodes)[-1].args[0]
+
+    def run_stages(*inputs: Any) -> Sequence[Any]:
+        values = dict(zip(arguments, inputs, strict=True))
+        for stage in stages:
+            outputs = stage.run(*map(values.__getitem__, stage.inputs))
+            values.update(zip(stage.outputs, outputs, strict=True))
+        return tuple(values[x] if isinstance(x, fx.Node) else x for x in results)
+
+    return run_stages
+
+
+def _extract(
+    graph: fx.GraphModule, nodes: list[fx.Node]
+) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    """A graph of these operations, with the nodes of `graph` that it takes and that it gives."""
+    part, members = fx.Graph(), set(nodes)
+    used = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in members)
+    inputs = [node for node in used if not screening.is_subgraph(node)]
+    copies = {node: part.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
+    for node in [*filter(screening.is_subgraph, used), *nodes]:
+        copies[node] = part.node_copy(node, copies.__getitem__)
+    outputs = [node for node in nodes if not members.issuperset(node.users)]
+    part.output(tuple(copies[node] for node in outputs))
+    return fx.GraphModule(graph, part), inputs, outputs

@@ -1,0 +1,354 @@
+"""Calls a recording, and gives its results their place in autograd's graph.
+
+Each result that has a gradient gets a `_Result` node, with edges to the other results and to the
+inputs that it was computed from. So the engine visits just what it would have visited without
+capture. Usually those nodes only note the gradient that they are given, and the `_Inputs` node
+behind them then calls the recorded backward computation once for all.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xla_optim.capturing.dependencies import members
+from xla_optim.capturing.obstacles import Obstacle
+from xla_optim.capturing.recording import Recording
+from xla_optim.compat import autograd, xla_random, xla_runtime, xla_writes
+from xla_optim.compat.tensors import storage_id
+
+_SHARED_INPUTS = Obstacle(
+    "it changes a tensor in place whose memory another of its inputs shares",
+    "Clone one of the two.",
+)
+_STEPWISE_REMEDY = "Capture only the modules that this does not concern."
+
+
+def replay(recording: Recording, *inputs: Tensor) -> Sequence[Any]:
+    if recording.written:
+        storages = Counter(map(storage_id, inputs))
+        if any(storages[storage_id(inputs[i])] > 1 for i in recording.written):
+            recording.report(_SHARED_INPUTS)
+            return recording.graph.forward(*inputs)  # type: ignore[no-any-return]
+    device, seed = recording.device, None
+    first_seed = xla_random.running_seed(device)
+    if recording.draws:
+        seed = xla_random.seed_tensor(device)
+        xla_random.move_to(device, xla_random.after_draws(first_seed, recording.draws))
+    results = recording.forward([*inputs, seed])
+    forward = ForwardPass(recording, inputs, seed, first_seed) if recording.reaches else None
+    if recording.written:
+        count = len(results) - len(recording.written)
+        _write_back(recording, inputs, results[count:])
+        del results[count:]
+    if forward is not None:
+        forward.connect(inputs, results)
+    return results
+
+
+def _write_back(recording: Recording, inputs: Sequence[Tensor], values: list[Tensor]) -> None:
+    targets = [inputs[i] for i in recording.written]
+    xla_writes.assign(targets, values)
+    if known := [inputs[i] for i, is_known in recording.written.items() if is_known]:
+        torch.autograd.graph.increment_version(known)
+
+
+class _Wiring(NamedTuple):
+    """The inputs that have gradients, in groups that the same results reach."""
+
+    groups: list[list[int]]
+    edges: dict[int, tuple[list[int], list[int]]]  # By result: its groups and its nearest results.
+
+
+def _wire(recording: Recording, hooked: Sequence[bool]) -> _Wiring:
+    reaches, groups = recording.reaches, defaultdict(list)
+    for i, has_hooks in zip(recording.differentiable, hooked, strict=True):
+        if reached_by := frozenset(x for x, reach in reaches.items() if reach.inputs >> i & 1):
+            # A leaf with no hooks cannot tell a visit with no gradient from no visit at all.
+            is_indifferent = recording.roles[i].is_leaf and not has_hooks
+            groups[frozenset(reaches) if is_indifferent else reached_by].append(i)
+    edges = {
+        result: ([k for k, by in enumerate(groups) if result in by], list(members(reach.results)))
+        for result, reach in reaches.items()
+    }
+    return _Wiring(list(groups.values()), edges)
+
+
+class ForwardPass:
+    """What the backward pass needs of one call. It refers to no node, so it closes no cycle."""
+
+    def __init__(
+        self, recording: Recording, inputs: Sequence[Tensor], seed: Tensor | None, first_seed: int
+    ) -> None:
+        self.recording, self.seed, self.first_seed = recording, seed, first_seed
+        hooked = tuple(bool(autograd.hooks_of(inputs[i])) for i in recording.differentiable)
+        if hooked not in recording.wirings:
+            recording.wirings[hooked] = _wire(recording, hooked)
+        self.wiring: _Wiring = recording.wirings[hooked]  # type: ignore[assignment]
+        self.values = xla_writes.bare_values(inputs, copied=recording.copied)
+        self._saved: dict[int, tuple[Tensor, int]] = {}  # Each with its version.
+        self._interior: list[tuple[weakref.ref[Tensor], dict[int, Any]]] = []
+        self._nodes: dict[int, weakref.ref[Any]] = {}
+        self._passes: dict[int, _BackwardPass] = {}
+        self._freed = 0
+        self.progress = _progress.current
+        if self.progress:
+            self.progress.passes.add(self)
+
+    def connect(self, inputs: Sequence[Tensor], results: list[Tensor]) -> None:
+        recording = self.recording
+        tokens = [
+            _Inputs.apply(self, group, *map(inputs.__getitem__, places))
+            for group, places in enumerate(self.wiring.groups)
+        ]
+        saved = {i: inputs[i] for i in recording.saved_inputs}
+        for result, (groups, nearest) in self.wiring.edges.items():
+            edges = [*map(tokens.__getitem__, groups), *map(results.__getitem__, nearest)]
+            tensor = results[result] = _Result.apply((self, result, tokens, results), *edges)
+            self._nodes[result] = weakref.ref(tensor.grad_fn)
+            if result in recording.interior:
+                self._interior.append((weakref.ref(tensor), autograd.lasting_hooks_of(tensor)))
+        # A result itself would lead back here, through its node.
+        saved.update((len(inputs) + x, results[x].detach()) for x in recording.saved_results)
+        self._saved = {place: (x, autograd.version(x)) for place, x in saved.items()}
+
+    def inputs(self) -> list[Tensor]:
+        """Once they are freed, only operations that read none of them can still be passed."""
+        forms, device = self.recording.forms, self.recording.device
+        return self.values or [
+            xla_runtime.unwrap(torch.zeros(shape, dtype=dtype, device=device))
+            for shape, dtype in forms
+        ]
+
+    def backward_pass(self) -> "_BackwardPass":
+        """The one that is running."""
+        number = autograd.current_pass()
+        if number not in self._passes:
+            self._passes[number] = _BackwardPass(self)
+            frees = not autograd.keeps_graph()
+            autograd.after_this_pass(functools.partial(self._finish, number, frees))
+        return self._passes[number]
+
+    def check(self, result: int) -> None:
+        """Raises where autograd would have."""
+        reach = self.recording.reaches[result]
+        if reach.saving_steps & self._freed:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time: the first backward pass has "
+                "freed its saved tensors. Pass retain_graph=True to the first."
+            )
+        for place, (tensor, version) in self._saved.items():
+            if autograd.version(tensor) != version and reach.saved >> place & 1:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
+                    f"{autograd.version(tensor)}; expected version {version} instead."
+                )
+
+    def edited(self) -> dict[int, Tensor]:
+        """Saved inputs that were changed through `.data`, whose new values backward reads."""
+        places = [i for i in self.recording.uncopied_saved_inputs if i in self._saved]
+        now = xla_writes.bare_values([self._saved[i][0] for i in places], copied=())
+        return {
+            i: self._saved[i][0]
+            for i, value in zip(places, now, strict=True)
+            if value is not self.values[i]
+            and autograd.version(self._saved[i][0]) == self._saved[i][1]
+        }
+
+    def is_observed(self) -> bool:
+        """Whether someone may want the whole gradient of a result that others are computed from."""
+        is_partial = autograd.is_partial_pass()
+        return any(
+            hooks or ((tensor := reference()) is not None and (is_partial or tensor.retains_grad))
+            for reference, hooks in self._interior
+        )
+
+    def _finish(self, number: int, frees: bool) -> None:
+        if self.progress:
+            self.progress.has_run_backward = True
+        passed = self._passes.pop(number).passed_steps
+        if frees:
+            self._freed |= passed
+            reaches = self.recording.reaches
+            steps = [reaches[x].saving_steps for x, node in self._nodes.items() if node()]
+            # What is still alive at a sync becomes an output of the graph.
+            if all(own & self._freed for own in steps if own):
+                self.values, self._saved, self.seed = [], {}, None
+
+
+class _BackwardPass:
+    """The gradients that one run of autograd's engine brings to one forward pass."""
+
+    def __init__(self, forward: ForwardPass) -> None:
+        self._forward, self._recording = forward, forward.recording
+        self._cotangents: dict[int, Tensor] = {}
+        self._grads: dict[int, Tensor] = {}
+        self._woken: set[int] = set()
+        self.passed_steps = 0
+
+    @functools.cached_property
+    def _obstacle(self) -> str | None:
+        """Why the recorded computation, which goes from results straight to inputs, will not do."""
+        if torch.is_grad_enabled():
+            return "its backward pass is asked for a graph (create_graph=True)"
+        if self._forward.is_observed():
+            return "the gradient of a tensor inside it is hooked, retained or asked for"
+        if self._forward.edited():
+            return "a tensor was changed through .data between forward and backward"
+        return None
+
+    def receive(self, result: int, cotangent: Tensor, tokens: list[Tensor]) -> list[Tensor | None]:
+        """What to send along each edge of the result's node."""
+        self._forward.check(result)
+        groups, nearest = self._forward.wiring.edges[result]
+        if not (self._obstacle and autograd.is_partial_pass()):
+            self.passed_steps |= self._recording.reaches[result].saving_steps
+        if self._obstacle is None:
+            self._cotangents[result] = cotangent
+            return [*map(self.wake, groups), *[None] * len(nearest)]
+        self._recording.report(Obstacle(self._obstacle, _STEPWISE_REMEDY))
+        return [*map(self.wake, groups), *self._step_back(result, cotangent, nearest, tokens)]
+
+    def wake(self, group: int) -> Tensor | None:
+        """A gradient for the group's token, once. With none, torch 2.5 changes threads."""
+        is_first = group not in self._woken
+        self._woken.add(group)
+        return xla_writes.wrap(self._recording.token) if is_first else None
+
+    def add(self, grads: Iterable[tuple[int, Tensor | None]]) -> None:
+        for place, grad in grads:
+            if grad is not None:
+                self._grads[place] = self._grads[place] + grad if place in self._grads else grad
+
+    def take(self, group: int) -> list[Tensor | None]:
+        if self._cotangents:
+            cotangents, self._cotangents = self._cotangents, {}
+            inputs, seed = self._forward.inputs(), self._forward.seed
+            self.add(self._recording.backward(inputs, seed, cotangents).items())
+        return [self._grads.pop(place, None) for place in self._forward.wiring.groups[group]]
+
+    def _step_back(
+        self, result: int, cotangent: Tensor, nearest: list[int], tokens: list[Tensor]
+    ) -> Sequence[Tensor | None]:
+        """Traces the gradient as usual, as far as the nearest results, and returns theirs."""
+        if not hasattr(self, "_retraced"):
+            self._retraced = self._retrace(tokens)
+        roots, results = self._retraced
+        places = list(members(self._recording.reaches[result].inputs))
+        stops = [results[other] for other in nearest]
+        with contextlib.ExitStack() as hooks:
+            for stop in stops:
+                hooks.enter_context(autograd.block_gradient_at(stop))
+            grads = torch.autograd.grad(
+                results[result],
+                [*stops, *map(roots.__getitem__, places)],
+                cotangent,
+                retain_graph=True,
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+        self.add(zip(places, grads[len(stops) :], strict=True))
+        return grads[: len(stops)]
+
+    def _retrace(self, tokens: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """The forward pass again, op by op, on the inputs as they were."""
+        forward, recording = self._forward, self._recording
+        with torch.no_grad():
+            roots = [xla_writes.wrap(value).clone() for value in forward.inputs()]
+        with xla_random.borrowed(recording.device, forward.first_seed), recording.modes.applied():
+            with torch.enable_grad():
+                for group, places in enumerate(forward.wiring.groups):
+                    own = [roots[place] for place in places]
+                    _Rejoin.apply((forward, group, own), tokens[group])
+            results = recording.graph.forward(*roots)
+        for place, tensor in forward.edited().items():
+            roots[place].data.copy_(tensor.detach())
+        return roots, results
+
+
+class _Inputs(torch.autograd.Function):
+    """Turns a group of inputs into one token, and hands out their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: ForwardPass, group: int, *inputs: Tensor) -> Tensor:
+        ctx.place = forward, group
+        ctx.set_materialize_grads(False)
+        return xla_writes.wrap(forward.recording.token)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        forward, group = ctx.place
+        return None, None, *forward.backward_pass().take(group)
+
+
+class _Result(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, place: Any, *edges: Tensor) -> Tensor:
+        forward, result, tokens, results = place
+        ctx.place, ctx.edge_count = (forward, result, tokens), len(edges)
+        ctx.set_materialize_grads(False)
+        return results[result]  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if cotangent is None:
+            return (None,) * (1 + ctx.edge_count)
+        forward, result, tokens = ctx.place
+        return None, *forward.backward_pass().receive(result, cotangent, tokens)
+
+
+class _Rejoin(torch.autograd.Function):
+    """Leads second derivatives from copies of a group's inputs to the inputs themselves."""
+
+    @staticmethod
+    def forward(ctx: Any, place: Any, token: Tensor) -> tuple[Tensor, ...]:
+        forward, group, copies = place
+        ctx.place = forward, group
+        ctx.set_materialize_grads(False)
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        forward, group = ctx.place
+        running = forward.backward_pass()
+        running.add(zip(forward.wiring.groups[group], grads, strict=True))
+        return None, running.wake(group)
+
+
+class Progress:
+    """How far the training step has come that one call of a captured function began."""
+
+    def __init__(self) -> None:
+        self.passes: weakref.WeakSet[ForwardPass] = weakref.WeakSet()
+        self.has_run_backward = False
+
+    def awaits_backward(self) -> bool:
+        return bool(self.passes) and not self.has_run_backward
+
+
+class _Current(threading.local):
+    current: Progress | None = None
+
+
+_progress = _Current()
+
+
+def is_followed() -> bool:
+    return _progress.current is not None
+
+
+@contextlib.contextmanager
+def followed() -> Iterator[Progress]:
+    """Follows this thread's forward passes inside the block."""
+    try:
+        _progress.current = Progress()
+        yield _progress.current
+    finally:
+        _progress.current = None

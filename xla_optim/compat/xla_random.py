@@ -1,0 +1,107 @@
+"""Moves torch_xla's random generator on without tracing a draw.
+
+The generator has two seeds. Each draw advances the running seed, and each sync derives both from
+the base seed. The bindings can only set the two together, so the true base is kept here meanwhile,
+and put back just before the next sync.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim.compat import xla_runtime
+from xla_optim.compat.xla_runtime import bindings
+
+_MULTIPLIER, _INCREMENT, _MODULUS = 214013, 2531011, 2**64
+_MAX_DRAWS = 10**6
+
+_true_bases: dict[str, int] = {}  # By device, while torch_xla holds another.
+
+
+def running_seed(device: torch.device) -> int:
+    return int(bindings()._xla_get_rng_seed(str(device)))
+
+
+def move_to(device: torch.device, seed: int) -> None:
+    """Sets the running seed, and leaves what the next sync does as it was."""
+    name, set_seeds = str(device), watch_seeds()
+    if name not in _true_bases:
+        bindings()._get_base_seed_as_tensor(name)  # This rewinds the running seed to the base.
+        _true_bases[name] = running_seed(device)
+    set_seeds(seed, name)
+
+
+def seed_tensor(device: torch.device) -> Tensor:
+    """The running seed on the device. The next draws are computed from this very tensor."""
+    move_to(device, running_seed(device))
+    tensor: Tensor = bindings()._get_base_seed_as_tensor(str(device))
+    return tensor
+
+
+@contextlib.contextmanager
+def borrowed(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Draws inside the block start from `seed`, and do not count."""
+    before = running_seed(device)
+    try:
+        move_to(device, before if seed is None else seed)
+        yield
+    finally:
+        move_to(device, before)
+
+
+def draws_between(first: int, last: int) -> int:
+    for draws in range(_MAX_DRAWS):
+        if first == last:
+            return draws
+        first = after_draws(first, 1)
+    raise RuntimeError("the random generator was seeded again")
+
+
+def after_draws(seed: int, draws: int) -> int:
+    multiplier, increment = _jump(draws)
+    return (multiplier * seed + increment) % _MODULUS
+
+
+@functools.cache
+def _jump(draws: int) -> tuple[int, int]:
+    power = pow(_MULTIPLIER, draws, _MODULUS * (_MULTIPLIER - 1))
+    return power, _INCREMENT * ((power - 1) // (_MULTIPLIER - 1))
+
+
+@functools.cache
+def watch_seeds() -> Any:
+    """Wraps the two bindings that change the base seed. Returns the bare one that sets it."""
+    set_seeds, sync = bindings()._xla_set_rng_seed, bindings()._xla_step_marker
+
+    def set_for_good(seed: int, device: str = "") -> None:
+        _true_bases.pop(_full_name(device), None)
+        set_seeds(seed, device)
+
+    def sync_from_true_base(device: str = "", *args: Any, **kwargs: Any) -> None:
+        if _true_bases and (base := _true_bases.pop(_full_name(device), None)) is not None:
+            set_seeds(base, device)
+        sync(device, *args, **kwargs)
+
+    bindings()._xla_set_rng_seed = torch.compiler.disable(set_for_good)
+    bindings()._xla_step_marker = torch.compiler.disable(sync_from_true_base)
+    return set_seeds
+
+
+def launch(device: torch.device) -> None:
+    """Launches what is pending, and leaves the generator as if there had been no sync."""
+    running = running_seed(device)
+    move_to(device, running)
+    base = _true_bases[str(device)]
+    try:
+        xla_runtime.sync(device)
+    finally:
+        _true_bases[str(device)] = base
+        move_to(device, running)
+
+
+def _full_name(device: str) -> str:
+    return device if ":" in device else str(xla_runtime.default_device())

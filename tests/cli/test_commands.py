@@ -1,13 +1,15 @@
 """`xla-optim bench` and `doctor`, and the wheel."""
 
+import importlib.util
 import json
 import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import xla_optim
-from xla_optim.bench import comparison, models, modes
+from xla_optim.bench import comparison, language_models, models, modes
 from xla_optim.cli import bench, main
 
 from support.training import run_python, xla_counts
@@ -55,6 +57,54 @@ def test_the_reference_loop_compiles_once():
     with xla_counts() as counts:
         loop.run(3)
     assert (counts.compiles, counts.executions, counts.host_reads) == (1, 3, 0)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("model", "tensors"), [("transformers-gpt2", 16), ("transformers-llama-lora", 4)]
+)
+def test_a_captured_transformers_model_launches_once_a_step(model, tensors, monkeypatch, tmp_path):
+    from xla_optim.bench.worker import Loop
+
+    for package in models.TRAINED[model].packages:
+        pytest.importorskip(package)
+    monkeypatch.setattr(language_models, "LAYERS", 1)
+    loop = Loop(model, "xla_optim", "AdamW", {}, "capture")
+    loop.warm_up(comparison.WARM_UP_STEPS)
+    loop.run(2)
+    assert min(loop.run_for_cpu_time(2)) > 0
+    row = loop.finish(str(tmp_path / "weights.pt"))
+    assert [row[f"{name}_per_step"] for name in ("compiles", "host_reads", "launches")] == [0, 0, 1]
+    # GPT-2's tied embedding counts once, and Llama trains only its adapters.
+    assert len(torch.load(tmp_path / "weights.pt", weights_only=True)) == tensors
+
+    result = {"model": model, "hardware": "CPU", "torch": "", "torch_xla": "", "steps": 8}
+    text = bench.table(result | {"rows": {"captured": {"label": "", **row}}, "ratios": {}})
+    assert "first step s" in text
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("flags", "optimizer"), [([], "AdamW"), (["--quick", "--optimizer", "adam"], "Adam")]
+)
+def test_a_transformers_model_has_four_rows(flags, optimizer, monkeypatch):
+    pytest.importorskip("transformers")
+    chosen = []
+    monkeypatch.setattr(comparison, "compare", lambda modes, *_, **__: chosen.extend(modes))
+    assert main(["bench", "--json", "--model", "transformers-gpt2", *flags]) == 0
+    assert [mode.key for mode in chosen] == ["torch", "ours", "compiled", "captured"]
+    assert {mode.optimizer for mode in chosen} == {optimizer}
+
+
+@pytest.mark.xla
+def test_bench_names_the_packages_that_a_model_needs(monkeypatch, capsys):
+    find_spec = importlib.util.find_spec
+    missing = ("transformers", "peft")
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name: None if name in missing else find_spec(name)
+    )
+    assert main(["bench", "--model", "transformers-llama-lora"]) == 2
+    assert "pip install transformers peft" in capsys.readouterr().err
 
 
 @pytest.mark.xla

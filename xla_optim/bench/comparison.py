@@ -25,9 +25,11 @@ class BenchError(RuntimeError):
 
 
 class _Contender:
-    def __init__(self, mode: Mode, model: str, folder: Path) -> None:
+    def __init__(self, mode: Mode, model: str, folder: Path, cpu_time: bool) -> None:
         self.mode, self.weights = mode, folder / f"{mode.key}.pt"
         self.samples: list[dict[str, float]] = []
+        self._wants_cpu_time = cpu_time
+        self._cpu_times: list[float] = []
         self._log = folder / f"{mode.key}.log"
         task = {
             "model": model,
@@ -65,11 +67,15 @@ class _Contender:
     def take_turn(self) -> None:
         # The first step of a turn finds the caches full of another process.
         self.samples += self.ask("run", STEPS_PER_TURN + 1)[1:]
+        if self._wants_cpu_time:
+            self._cpu_times += self.ask("run_for_cpu_time", STEPS_PER_TURN)
 
     def finish(self) -> dict[str, Any]:
         totals = self.ask("finish", str(self.weights))
         self.close()
         medians = {key: statistics.median(s[key] for s in self.samples) for key in self.samples[0]}
+        if self._cpu_times:
+            medians["host_cpu_ms"] = statistics.median(self._cpu_times)
         return {"label": self.mode.label, **medians, **totals}
 
     def close(self) -> None:
@@ -81,15 +87,23 @@ class _Contender:
 
 
 def compare(
-    modes: Sequence[Mode], model: str, turns: int, progress: Callable[[str], None]
+    modes: Sequence[Mode],
+    model: str,
+    turns: int,
+    progress: Callable[[str], None],
+    *,
+    cpu_time: bool = False,
 ) -> dict[str, Any]:
-    """Median times per step. Counts and compile time cover the whole run."""
+    """Median times per step. Counts and compile time cover the whole run, unless named per step.
+
+    `cpu_time` adds steps that measure the CPU time of the host's thread.
+    """
     rows: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         progress(f"starting {len(modes)} processes")
         contenders = []
         for mode in modes:
-            contenders.append(_Contender(mode, model, Path(folder)))
+            contenders.append(_Contender(mode, model, Path(folder), cpu_time))
             cleanup.callback(contenders[-1].close)
         for contender in contenders:  # They import side by side, and are timed one at a time.
             contender.reply()
@@ -107,12 +121,13 @@ def compare(
                     contender.take_turn()
             rows = {contender.mode.key: contender.finish() for contender in contenders}
         _add_weight_differences(contenders, rows)
+    steps_per_turn = STEPS_PER_TURN + 1 + (STEPS_PER_TURN if cpu_time else 0)
     return {
         "model": model,
         "hardware": hardware,
         "torch": str(torch.__version__),
         "torch_xla": xla_runtime.installed_version(),
-        "steps": WARM_UP_STEPS + turns * (STEPS_PER_TURN + 1) + 1,
+        "steps": WARM_UP_STEPS + turns * steps_per_turn + 1,
         "rows": rows,
         "ratios": _ratios(rows),
     }
@@ -131,7 +146,7 @@ def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
     ratios = {}
 
     def add(title: str, top: str, bottom: str, figure: str, less: float = 0.0) -> None:
-        if top in rows and bottom in rows and rows[bottom][figure] > less:
+        if top in rows and bottom in rows and rows[bottom].get(figure, 0.0) > less:
             ratios[title] = (rows[top][figure] - less) / (rows[bottom][figure] - less)
 
     idle = rows["none"]["step_and_sync_ms"] if "none" in rows else 0.0
@@ -155,13 +170,9 @@ def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
     add("step(): with our shim / with torch's switch", "shim", "torch_switch", "step_ms")
     add("step(): with clipping and skipping / ours", "guarded", "ours", "step_ms")
     add("step(): with ema_decay / ours", "ema", "ours", "step_ms")
-    add(f"host time of the whole step: {library} / captured", "torch", "captured", "host_ms")
-    add(
-        "host time of the whole step: under torch.compile / captured",
-        "compiled",
-        "captured",
-        "host_ms",
-    )
+    for figure, clock in (("host_ms", "host time"), ("host_cpu_ms", "host CPU time")):
+        for peer, name in (("torch", library), ("compiled", "openxla")):
+            add(f"{clock} of the whole step: {name} / captured", peer, "captured", figure)
     for key in rows:
         if key != "Adam":
             add(f"step(): {key} / Adam", key, "Adam", "step_ms")

@@ -5,6 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from xla_optim.bench import language_models
+from xla_optim.bench.workload import Workload
+
 Shapes = list[tuple[int, ...]]
 
 
@@ -42,10 +45,16 @@ class _SmallGPT2(nn.Module):
         return nn.functional.cross_entropy((hidden @ self.tokens.weight.T).transpose(1, 2), targets)
 
 
-# Each returns its loss, and comes with what makes its batches.
-TRAINED: dict[str, tuple[Callable[[], nn.Module], Callable[[], tuple[Tensor, ...]]]] = {
-    "reference": (_Regression, lambda: (torch.randn(1, 10), torch.randn(1, 1))),
-    "small-gpt2": (_SmallGPT2, lambda: (torch.randint(256, (2, 16)), torch.randint(256, (2, 16)))),
+TRAINED = {
+    "reference": Workload(
+        lambda device: _Regression().to(device),
+        lambda: {"inputs": torch.randn(1, 10), "targets": torch.randn(1, 1)},
+    ),
+    "small-gpt2": Workload(
+        lambda device: _SmallGPT2().to(device),
+        lambda: {"tokens": torch.randint(256, (2, 16)), "targets": torch.randint(256, (2, 16))},
+    ),
+    **language_models.WORKLOADS,
 }
 
 

@@ -18,7 +18,7 @@ class Mode:
     optimizer: str = ""
     options: dict[str, Any] = field(default_factory=dict)
     switch: str | None = None  # An environment variable to set.
-    wrapper: str | None = None  # "compile" for the model, or "capture" for the whole step.
+    wrapper: str | None = None  # What the model runs under: "compile" or "capture".
 
     def environment(self) -> dict[str, str]:
         """This process's, with only the mode's own switch on."""
@@ -51,19 +51,21 @@ def for_optimizer(name: str, *, extended: bool) -> list[Mode]:
         options = {"max_grad_norm": 1e3, "skip_nonfinite": True}
         modes.append(Mode("guarded", "  with clipping and skipping", "xla_optim", name, options))
         modes.append(Mode("ema", "  with ema_decay", "xla_optim", name, {"ema_decay": 0.999}))
-        modes.append(
-            Mode(
-                "compiled",
-                "  with the model under torch.compile",
-                "xla_optim",
-                name,
-                wrapper="compile",
-            )
-        )
-        modes.append(
-            Mode("captured", "  with xla_optim.capture", "xla_optim", name, wrapper="capture")
-        )
+        modes += _with_wrapped_model(name)
     return modes
+
+
+def for_whole_step(name: str) -> list[Mode]:
+    """The stock optimizer and ours, then ours with each way to avoid tracing the model."""
+    plain = [mode for mode in for_optimizer(name, extended=False) if mode.key in ("torch", "ours")]
+    return plain + _with_wrapped_model(name)
+
+
+def _with_wrapped_model(name: str) -> list[Mode]:
+    return [
+        Mode("compiled", "  with the model under openxla", "xla_optim", name, wrapper="compile"),
+        Mode("captured", "  with xla_optim.capture", "xla_optim", name, wrapper="capture"),
+    ]
 
 
 def all_of_ours() -> list[Mode]:

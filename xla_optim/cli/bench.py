@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from xla_optim import optimizers
-from xla_optim.bench import comparison, models, modes
+from xla_optim.bench import comparison, language_models, models, modes
 from xla_optim.compat import xla_runtime
 
 _COLUMNS = (
@@ -26,16 +26,46 @@ _LEGEND = """\
 host: forward, backward, step() and sync(). run: the compiled program. whole: until it is done.
 Times are medians per step. Counts cover the run. weight diff: the largest, against torch.optim."""
 
+_WHOLE_STEP_COLUMNS = (
+    ("host ms", "host_ms", ".1f"),
+    ("host CPU ms", "host_cpu_ms", ".1f"),
+    ("run ms", "run_ms", ".1f"),
+    ("whole ms", "whole_ms", ".1f"),
+    ("first step s", "first_step_s", ".1f"),
+    ("compiles", "compiles_per_step", ".3g"),
+    ("host reads", "host_reads_per_step", ".3g"),
+    ("launches", "launches_per_step", ".3g"),
+    ("peak MB", "peak_mb", ".0f"),
+    ("weight diff", "weight_difference", ".0e"),
+)
+_WHOLE_STEP_LEGEND = """\
+host: forward, backward, step(), zero_grad() and sync(). host CPU: the same, less any waiting.
+run: the compiled programs. whole: until they are done. first step: with tracing and compiling.
+Times are medians, and counts are means, per step once warm.
+weight diff: the largest, against torch.optim. It is large if the dropout masks differ."""
+
+
+class _ChooseOptimizer(argparse.Action):
+    """Notes that the user chose, since the default depends on the model."""
+
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, values: object, flag: object = None
+    ) -> None:
+        namespace.optimizer, namespace.optimizer_was_chosen = values, True
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     spelled = {name.lower(): name for name in optimizers.BY_NAME}
+    parser.set_defaults(optimizer_was_chosen=False)
     parser.add_argument(
         "--optimizer",
+        action=_ChooseOptimizer,
         default="Adam",
         type=lambda text: spelled.get(text.lower(), text),
         choices=[*optimizers.BY_NAME, "all"],
         metavar="NAME",
-        help="the optimizer to compare with its peers, or `all` to compare ours (default: Adam)",
+        help="the optimizer to compare with its peers, or `all` to compare ours "
+        "(default: Adam, or AdamW for the transformers models)",
     )
     parser.add_argument("--model", default="reference", choices=models.NAMES)
     parser.add_argument("--quick", action="store_true", help="fewer steps and fewer rows")
@@ -43,24 +73,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    problem = xla_runtime.version_mismatch()
-    if xla_runtime.installed_version() is None:
-        problem = "it needs torch_xla. Install xla-optim with its `xla` extra."
-    if problem:
+    if problem := _installation_problem(args.model):
         print(f"xla-optim bench: {problem}", file=sys.stderr)
         return 2
-    is_reference = args.model == "reference"
-    if args.optimizer == "all":
-        chosen = modes.all_of_ours()
-    else:
-        chosen = modes.for_optimizer(
-            args.optimizer, extended=args.model in models.TRAINED and not args.quick
-        )
-    if args.quick:
-        chosen = [mode for mode in chosen if mode.library != "none"]
-    turns = 3 if args.quick else 12 if is_reference else 5
+    turns = 3 if args.quick else 12 if args.model == "reference" else 5
     try:
-        result = comparison.compare(chosen, args.model, turns, lambda x: print(x, file=sys.stderr))
+        result = comparison.compare(
+            _contenders(args),
+            args.model,
+            turns,
+            lambda message: print(message, file=sys.stderr),
+            cpu_time=args.model in language_models.WORKLOADS,
+        )
     except comparison.BenchError as error:
         print(f"xla-optim bench: {error}", file=sys.stderr)
         return 1
@@ -68,10 +92,35 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _installation_problem(model: str) -> str | None:
+    if xla_runtime.installed_version() is None:
+        return "it needs torch_xla. Install xla-optim with its `xla` extra."
+    if model in models.TRAINED and (missing := models.TRAINED[model].missing_packages()):
+        return (
+            f"--model {model} needs {' and '.join(missing)}. "
+            f"Run `pip install {' '.join(missing)}`, "
+            "or install xla-optim with its `integrations` extra."
+        )
+    return xla_runtime.version_mismatch()
+
+
+def _contenders(args: argparse.Namespace) -> list[modes.Mode]:
+    if args.optimizer == "all":
+        return modes.all_of_ours()
+    if args.model in language_models.WORKLOADS:
+        return modes.for_whole_step(args.optimizer if args.optimizer_was_chosen else "AdamW")
+    extended = args.model in models.TRAINED and not args.quick
+    chosen = modes.for_optimizer(args.optimizer, extended=extended)
+    return [mode for mode in chosen if not (args.quick and mode.library == "none")]
+
+
 def table(result: dict[str, Any]) -> str:
-    cells = [["", *(title for title, _, _ in _COLUMNS)]]
+    is_whole_step = result["model"] in language_models.WORKLOADS
+    columns = _WHOLE_STEP_COLUMNS if is_whole_step else _COLUMNS
+    legend = _WHOLE_STEP_LEGEND if is_whole_step else _LEGEND
+    cells = [["", *(title for title, _, _ in columns)]]
     for row in result["rows"].values():
-        figures = (format(row[key], form) if key in row else "-" for _, key, form in _COLUMNS)
+        figures = (format(row[key], form) if key in row else "-" for _, key, form in columns)
         cells.append([row["label"], *figures])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [
@@ -82,4 +131,4 @@ def table(result: dict[str, Any]) -> str:
     heading = (
         "{model} model on XLA:{hardware}, torch {torch}, torch_xla {torch_xla}, {steps} steps"
     ).format(**result)
-    return "\n".join([heading, "", *lines, "", *ratios, "", _LEGEND])
+    return "\n".join([heading, "", *lines, "", *ratios, "", legend])

@@ -1,4 +1,4 @@
-"""A training step that is traced a few times and then replayed."""
+"""A captured training step: the model is traced once, and each call launches the step."""
 
 import argparse
 
@@ -30,7 +30,7 @@ def train_step(inputs, targets):
 
 
 for step in range(steps):
-    # Batches, schedules and reads stay outside: a replay does not run the function's Python.
+    # The function's Python runs on every call. Read the loss out here, after the step's launch.
     inputs = torch.randn(128, 16)
     loss = train_step(inputs.to(device), inputs.sin().sum(1, keepdim=True).to(device))
     schedule.step()

@@ -28,7 +28,19 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ids=lambda value: value.split(".")[0] if isinstance(value, str) else "",
 )
 def test_the_example_learns(command, env):
-    script, *arguments = command.split()
+    assert_learns(*command.split(), env=env)
+
+
+@pytest.mark.xla
+def test_the_captured_fine_tuning_learns(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)  # It needs no vocabulary file.
+    assert_learns("finetune_captured.py", "--model", tmp_path, "--steps", 10, "--lr", 1e-2, env={})
+
+
+def assert_learns(script, *arguments, env):
     output = run_python(
         "-m", "support.offline", EXAMPLES / script, *arguments, env=env | QUICK_COMPILE
     )

@@ -52,7 +52,7 @@ def _captured(function: Callable[..., Any], strict: bool) -> Callable[..., Any]:
 
     def run(*args: Any) -> Any:
         with capturing_with(strict):
-            return compiled(function, *args)
+            return compiler(strict=strict).call(compiled, function, *args)
 
     if inspect.ismethod(function):
         # torch_xla puts the weights of a method's module behind its optimization barrier.

@@ -2,29 +2,24 @@
 
 import functools
 import itertools
-import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from xla_optim.capturing import calls, checkpointing, modes, replay
+from xla_optim.capturing import calls, checkpointing, launching
 from xla_optim.capturing.frames import compiler
-from xla_optim.compat import modules, xla_graphs, xla_random, xla_runtime
+from xla_optim.compat import modules, xla_graphs, xla_runtime
 from xla_optim.compat.tensors import is_xla
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
 
-@overload
-def capture(function: _Target, *, strict: bool = False) -> _Target: ...
-@overload
-def capture(*, strict: bool = False) -> Callable[[_Target], _Target]: ...
-def capture(function: Any = None, *, strict: bool = False) -> Any:
+def capture(function: _Target, *, strict: bool = False) -> _Target:
     """Traces forward and backward on XLA once, and from then on adds one lazy node for each.
 
     A module is captured in place and returned, and the loop around it stays as it is. A function
@@ -35,27 +30,25 @@ def capture(function: Any = None, *, strict: bool = False) -> Any:
     """
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, not {strict!r}")
-    if function is None:
-        return functools.partial(capture, strict=strict)
     if isinstance(function, nn.Module):
-        return _capture_module(function, strict)
+        _capture_module(function, strict)
+        return function
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"capture takes an nn.Module or a function, not {function!r}")
-    return _capture_function(function, strict)
+    return cast(_Target, _capture_function(function, strict))
 
 
 def is_captured(module: nn.Module) -> bool:
     return isinstance(modules.redirection_of(module), _CapturedCall)
 
 
-def _capture_module(module: nn.Module, strict: bool) -> nn.Module:
+def _capture_module(module: nn.Module, strict: bool) -> None:
     is_wrapper = hasattr(module, "_orig_mod")
     if is_wrapper or (modules.redirection_of(module) and not is_captured(module)):
         raise ValueError(
             f"This {type(module).__name__} is under torch.compile. Use either that or capture."
         )
     modules.redirect_calls(module, _CapturedCall(module, strict))
-    return module
 
 
 class _CapturedCall:
@@ -69,8 +62,8 @@ class _CapturedCall:
         module: Any = self._module()
         if torch.compiler.is_compiling() or not (_can_record() and _uses_xla(module, args, kwargs)):
             return getattr(module, modules.UNCOMPILED_CALL)(*args, **kwargs)
-        with checkpointing.capturing_with(self._strict), modes.restored_on_error():
-            return self._compiled(module, *args, **kwargs)
+        with checkpointing.capturing_with(self._strict):
+            return compiler(strict=self._strict).call(self._compiled, module, *args, **kwargs)
 
     def __reduce__(self) -> Any:
         """Copies and pickles are not captured, even of a module with its own `__getstate__`."""
@@ -106,16 +99,6 @@ def _has_functionalization() -> bool:
     return found
 
 
-class _Launches(threading.local):
-    """Replicas may be threads, each with a device."""
-
-    # A call that was not launched, because its backward pass was yet to come.
-    waiting: tuple[torch.device, replay.Progress] | None = None
-
-
-_launches = _Launches()
-
-
 def _capture_function(function: Callable[..., Any], strict: bool) -> Callable[..., Any]:
     compiled = compiler(strict=strict).compile(function)
 
@@ -124,29 +107,10 @@ def _capture_function(function: Callable[..., Any], strict: bool) -> Callable[..
         if torch.compiler.is_compiling() or not xla_graphs.is_started() or xla_runtime.is_eager():
             return function(*args, **kwargs)
         run = compiled if _can_record() else function
-        if replay.is_followed():
-            return run(*args, **kwargs)
-        _launch_overdue()
-        before = xla_graphs.tensors_made()
-        with (
-            checkpointing.capturing_with(strict),
-            modes.restored_on_error(),
-            replay.followed() as progress,
-        ):
-            result = run(*args, **kwargs)
-        if xla_graphs.tensors_made() != before:
-            device = next(iter(_devices(args, kwargs, result)), xla_runtime.default_device())
-            if progress.awaits_backward():
-                _launches.waiting = (device, progress)
-            else:
-                xla_random.launch(device)
+        with launching.launched() as call:
+            with checkpointing.capturing_with(strict):
+                result = compiler(strict=strict).call(run, *args, **kwargs)
+            call.device = next(iter(_devices(args, kwargs, result)), xla_runtime.default_device())
         return result
 
     return captured
-
-
-def _launch_overdue() -> None:
-    """A loop that calls backward itself, and never syncs, is launched by its next call."""
-    waiting, _launches.waiting = _launches.waiting, None
-    if waiting and not waiting[1].awaits_backward():
-        xla_random.launch(waiting[0])

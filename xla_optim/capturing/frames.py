@@ -1,21 +1,21 @@
 """Decides which Python frames Dynamo compiles, and when to stop trying."""
 
 import functools
-import inspect
 import os
 import re
+import threading
 import weakref
-from collections import Counter, defaultdict
 from collections.abc import Callable
-from types import CodeType
+from dataclasses import dataclass, field
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.nn.modules import module as torch_module
 from torch.optim.lr_scheduler import LRScheduler
 
-from xla_optim.capturing.modes import Modes
+from xla_optim.capturing.assumptions import Assumptions
+from xla_optim.capturing.modes import restored_on_error
 from xla_optim.capturing.obstacles import Line, Obstacle, Reporter, lines_of
 from xla_optim.capturing.pieces import CapturedGraph
 from xla_optim.compat import dynamo
@@ -24,7 +24,8 @@ from xla_optim.compat import dynamo
 MAX_VARIANTS = 256
 # So many variants in a row for the same shapes, each soon dropped, show a changing Python value.
 _SHORT_LIVED_VARIANTS, _SHORT_LIFE = 5, 32
-_MAX_FAILURES = 2
+# After a failure, so many calls later Dynamo tries again: the cause may be gone.
+_RETRIES = (0, 1, 16, 256, 4096)
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -34,14 +35,40 @@ _OURS_TO_COMPILE = (f"{_PACKAGE}capturing{os.sep}calls.py", f"{_PACKAGE}bench")
 _BACKWARD_FILES = (f"{_TORCH}_tensor.py", f"{_TORCH}autograd{os.sep}__init__.py")
 # Parts of a training step that are no forward pass, so that nobody expects them to be recorded.
 _EXPECTED_REASONS = re.compile(rf"{dynamo.KEPT_OUT}|Tensor\.backward")
-_EXPECTED_CALLS = re.compile(r"\.(backward|zero_grad|accumulate)\(|clip_grad_")
+_EXPECTED_CALLS = re.compile(r"\.(backward|step|zero_grad|accumulate)\(|clip_grad_")
 _EXPECTED_FILES = re.compile(r"torch_xla.(utils.checkpoint|distributed|experimental.spmd)")
-_READS = re.compile(r"Tensor\.(item|tolist|numpy)|generic_jump|[Dd]ata.dependent|[Dd]ynamic shape")
-_GLOBAL_HOOKS = [
-    hooks
-    for name, hooks in vars(torch_module).items()
-    if name.startswith("_global_") and re.search("(for|back)ward", name) and isinstance(hooks, dict)
-]
+_READS = re.compile(
+    r"Tensor\.(item|tolist|numpy)|generic_jump|[Dd]ata.dependent|[Dd]ynamic (shape|control flow)"
+)
+# Dynamo's ways of saying that the user's code raises an exception.
+_RAISES = re.compile("TorchRuntimeError|Observed exception|[Rr]aise")
+# Breaks in libraries that divide a graph in two, and leave no operation unrecorded.
+_HARMLESS = re.compile("Logger|copy")
+# Dynamo starts no graph in torch's own modules, but these hold many operations.
+_CONTAINERS = re.compile(r"torch.nn.modules.(container|transformer)\.py")
+# Our wrappers that Dynamo sees through, because they stand aside while it compiles.
+_TRANSPARENT = ("__torch_function__", "captured", "__call__")
+_MOVE_IT_OUT = "Move that code out of the captured call, or capture the modules around it."
+
+
+@dataclass
+class _History:
+    """How compiling has gone for one function, or for one module's method."""
+
+    # None stands for compiled code that has no operation on tensors.
+    variants: list[weakref.ref[CapturedGraph] | None] = field(default_factory=list)
+    calls_since_failure: int = 0
+    is_abandoned: bool = False
+
+    def graphs(self) -> list[CapturedGraph | None]:
+        """Dynamo drops a variant when an object that it was made for is gone."""
+        return [variant and variant() for variant in self.variants if not variant or variant()]
+
+
+class _Doubts(threading.local):
+    """Failures that are ours to report only if the same code then succeeds in Python."""
+
+    found: list[tuple[_History, Obstacle]] | None = None
 
 
 class Compiler:
@@ -50,11 +77,22 @@ class Compiler:
     def __init__(self, *, strict: bool) -> None:
         self.reporter = Reporter(strict=strict)
         self.compile = dynamo.optimizer(self._backend, self._on_frame)
-        # By code, and by the id of the module whose method it is.
-        self._variants: dict[tuple[CodeType, int], list[CapturedGraph | None]] = defaultdict(list)
-        self._failures: Counter[CodeType] = Counter()
-        self._abandoned: set[tuple[CodeType, int]] = set()
+        self._histories: dict[tuple[CodeType, int], _History] = {}
         self._latest: CapturedGraph | None = None
+        self._doubts = _Doubts()
+
+    def call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._doubts.found
+        try:
+            doubts = self._doubts.found = []
+            with restored_on_error():
+                result = compiled(*args, **kwargs)
+        finally:
+            self._doubts.found = outer
+        for history, obstacle in doubts:
+            self.reporter.report(obstacle)
+            history.calls_since_failure += 1
+        return result
 
     def _backend(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         self._latest = CapturedGraph(graph, self.reporter)
@@ -64,74 +102,62 @@ class Compiler:
         code, first = frame.code, frame.first_argument()
         if _is_kept_out(code, type(first)) or _is_ours(code):
             return frame.run_as_python(and_callees=True)
-        key = (code, id(first) if isinstance(first, nn.Module) else 0)
-        is_hopeless = key in self._abandoned or self._failures[code] >= _MAX_FAILURES
-        if is_hopeless or _TORCH_XLA in code.co_filename:
+        if _TORCH_XLA in code.co_filename:
             return frame.run_as_python()
-        if frame.is_library_code():
+        is_container = code.co_name == "forward" and _CONTAINERS.search(code.co_filename)
+        if frame.is_library_code() and not is_container:
             return frame.leave_to_dynamo()
+        history = self._history(code, first)
+        if frame.is_new() and history.variants:
+            history.variants, history.is_abandoned = [], False
+        if history.is_abandoned:
+            return frame.run_as_python()
+        if history.calls_since_failure not in _RETRIES:
+            history.calls_since_failure += 1
+            return frame.run_as_python()
         with dynamo.compile_lock():
-            if key[1] and key not in self._variants:
-                weakref.finalize(first, self._forget, key)
-            if not _is_unsteady(self._variants[key]):
-                return self._compile(frame, key) or frame.run_as_python()
-            if any(self._variants[key]):
-                self.reporter.report(_unsteadiness(frame, self._variants[key]))
-            self._abandoned.add(key)
+            graphs = history.graphs()
+            if not _is_unsteady(graphs):
+                return self._compile(frame, history) or frame.run_as_python()
+            if any(graphs):
+                self.reporter.report(_unsteadiness(frame, graphs))
+            history.is_abandoned = True
             return frame.run_as_python()
 
-    def _compile(self, frame: dynamo.Frame, key: tuple[CodeType, int]) -> Any:
-        self._latest, code = None, frame.code
+    def _history(self, code: CodeType, first: object) -> _History:
+        if isinstance(first, functools.partial):  # A checkpointed block.
+            first = first.func
+        module = first.__self__ if isinstance(first, MethodType) else first
+        key = (code, id(module) if isinstance(module, nn.Module) else 0)
+        if key[1] and key not in self._histories:
+            weakref.finalize(module, self._histories.pop, key, None)
+        return self._histories.setdefault(key, _History())
+
+    def _compile(self, frame: dynamo.Frame, history: _History) -> Any:
+        self._latest = None
         try:
-            compiled, stop = frame.compile(_Assumptions())
-            # A library's log message divides the graph, but all of it is recorded.
-            is_harmless = compiled and stop and "Logger" in stop.reason
+            compiled, stop = frame.compile(Assumptions(_is_kept_out))
+            is_harmless = compiled and stop and _HARMLESS.search(stop.reason)
             obstacle = None if is_harmless else stop and _obstacle(stop)
-        except Exception as error:
-            # Nothing of the frame has run. If the error is the user's, Python now raises it.
+        except Exception as error:  # Nothing of the frame has run yet.
             cause = f"Dynamo failed with {type(error).__name__}: {_headline(str(error))}"
-            stack = lines_of(dynamo.stack_of_error(error)) or [_first_line(code)]
+            stack = lines_of(dynamo.stack_of_error(error)) or [_first_line(frame.code)]
             compiled, obstacle = None, Obstacle(cause, _MOVE_IT_OUT, stack)
+        if obstacle and _RAISES.search(obstacle.cause) and self._doubts.found is not None:
+            self._doubts.found.append((history, obstacle))
+            return None
         if obstacle:
             self.reporter.report(obstacle)
         if compiled:
-            self._variants[key].append(self._latest)
-        self._failures[code] += not compiled
+            history.variants.append(self._latest and weakref.ref(self._latest))
+        history.calls_since_failure = 0 if compiled else history.calls_since_failure + 1
+        self._latest = None
         return compiled
-
-    def _forget(self, key: tuple[CodeType, int]) -> None:
-        self._variants.pop(key, None)
-        self._abandoned.discard(key)
 
 
 @functools.cache
 def compiler(*, strict: bool) -> Compiler:
     return Compiler(strict=strict)
-
-
-class _Assumptions:
-    """What a compiled frame rests on, and Dynamo does not check."""
-
-    def __init__(self) -> None:
-        self._ambient = self._read_ambient()
-        self._methods: dict[tuple[weakref.ref[type], str], object] = {}
-
-    def may_inline(self, code: CodeType, owner: type | None) -> bool:
-        for name in (code.co_name, "forward") if owner else ():
-            method = getattr(owner, name, None)
-            if owner and inspect.isfunction(method):
-                self._methods[weakref.ref(owner), name] = weakref.ref(method)
-        return not _is_kept_out(code, owner)
-
-    def still_holds(self) -> bool:
-        methods: Any = self._methods.items()
-        return self._read_ambient() == self._ambient and all(
-            getattr(owner(), name, None) is method() for (owner, name), method in methods
-        )
-
-    @staticmethod
-    def _read_ambient() -> object:
-        return Modes.current(), list(map(list, _GLOBAL_HOOKS))
 
 
 def _is_ours(code: CodeType) -> bool:
@@ -150,13 +176,7 @@ def _is_kept_out(code: CodeType, owner: type | None) -> bool:
     return is_method or file.startswith(f"{_TORCH}optim{os.sep}")
 
 
-# Our wrappers that Dynamo sees through, because they stand aside while it compiles.
-_TRANSPARENT = ("__torch_function__", "captured", "__call__")
-_MOVE_IT_OUT = "Move that code out of the captured call, or capture the modules around it."
-
-
 def _is_unsteady(variants: list[CapturedGraph | None]) -> bool:
-    """None stands for compiled code with no operation on tensors."""
     latest = variants[-_SHORT_LIVED_VARIANTS:]
     return len(variants) >= MAX_VARIANTS or (
         len(latest) == _SHORT_LIVED_VARIANTS
@@ -171,7 +191,7 @@ def _unsteadiness(frame: dynamo.Frame, variants: list[CapturedGraph | None]) -> 
         cause = f"it has been recorded in {MAX_VARIANTS} variants"
         return Obstacle(cause, "Pad the inputs to fewer shapes.", stack)
     cause = f"a Python value that it reads keeps changing (last seen: {frame.what_changed()})"
-    remedy = "Keep that value in a tensor on the device, or use it outside the captured call."
+    remedy = "Count and append outside the captured call, and keep changing numbers in tensors."
     return Obstacle(cause, remedy, stack)
 
 

@@ -16,7 +16,7 @@ from xla_optim.capturing import dependencies, screening
 from xla_optim.capturing.dependencies import members
 from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reporter
-from xla_optim.compat import autograd, xla_graphs, xla_random, xla_runtime
+from xla_optim.compat import autograd, xla_graphs, xla_random, xla_runtime, xla_writes
 from xla_optim.compat.tensors import is_plain
 from xla_optim.compat.xla_builder import Computation
 
@@ -68,7 +68,7 @@ class Recording:
         self.copied = list(members(unguarded))
         saved = functools.reduce(operator.or_, (x.saved for x in self.reaches.values()), 0)
         self.saved_inputs = [i for i in members(saved) if i < len(inputs)]
-        self.uncopied_saved_inputs = [i for i in self.saved_inputs if not unguarded >> i & 1]
+        self.saved_and_unwritten = [i for i in self.saved_inputs if i not in self.written]
         self.saved_results = [i - len(inputs) for i in members(saved) if i >= len(inputs)]
         # The results through which the gradient of another result passes.
         nearest = functools.reduce(operator.or_, (x.results for x in self.reaches.values()), 0)
@@ -94,17 +94,17 @@ class Recording:
     def _trace_forward(self, examples: Sequence[Tensor]) -> None:
         sources = xla_graphs.placeholders(examples)
         leaves, inputs = screening.stand_ins(sources, self.roles)
-        before = [(xla_runtime.tensor_id(x), autograd.version(x)) for x in inputs]
+        versions = list(map(autograd.version, inputs))
         with xla_random.borrowed(self.device), self.modes.applied():
             first_seed, seed = xla_random.running_seed(self.device), self._seed()
             results = list(self.graph.forward(*inputs))
             self.draws = xla_random.draws_between(first_seed, xla_random.running_seed(self.device))
         # For each input that is written, whether autograd knows. Batch norm writes its statistics
-        # with no new id or version, so that only the pending work shows it.
+        # behind functionalization's back, so that only the pending work shows it.
         self.written = {
             i: autograd.version(x) != version
-            for i, (x, (tensor_id, version)) in enumerate(zip(inputs, before, strict=True))
-            if xla_runtime.is_pending([x]) or xla_runtime.tensor_id(x) != tensor_id
+            for i, (x, version) in enumerate(zip(inputs, versions, strict=True))
+            if xla_writes.was_written(x) or xla_runtime.is_pending([x])
         }
         self.reaches = dependencies.reaches(leaves, inputs, results)
         self.forward = self._lower([*results, *(inputs[i] for i in self.written)], [*sources, seed])

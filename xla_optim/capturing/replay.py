@@ -8,15 +8,15 @@ behind them then calls the recorded backward computation once for all.
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from xla_optim.capturing import launching
 from xla_optim.capturing.dependencies import members
 from xla_optim.capturing.obstacles import Obstacle
 from xla_optim.capturing.recording import Recording
@@ -91,26 +91,27 @@ class ForwardPass:
         if hooked not in recording.wirings:
             recording.wirings[hooked] = _wire(recording, hooked)
         self.wiring: _Wiring = recording.wirings[hooked]  # type: ignore[assignment]
-        self.values = xla_writes.bare_values(inputs, copied=recording.copied)
+        self._originals = xla_writes.bare_values(inputs)
+        self.values = xla_writes.with_copies(self._originals, recording.copied)
         self._saved: dict[int, tuple[Tensor, int]] = {}  # Each with its version.
         self._interior: list[tuple[weakref.ref[Tensor], dict[int, Any]]] = []
         self._nodes: dict[int, weakref.ref[Any]] = {}
         self._passes: dict[int, _BackwardPass] = {}
         self._freed = 0
-        self.progress = _progress.current
-        if self.progress:
-            self.progress.passes.add(self)
+        self._call = launching.running_call()
+        if self._call:
+            self._call.passes.add(self)
 
     def connect(self, inputs: Sequence[Tensor], results: list[Tensor]) -> None:
         recording = self.recording
         tokens = [
-            _Inputs.apply(self, group, *map(inputs.__getitem__, places))
+            _join_inputs(self, group, *map(inputs.__getitem__, places))
             for group, places in enumerate(self.wiring.groups)
         ]
         saved = {i: inputs[i] for i in recording.saved_inputs}
         for result, (groups, nearest) in self.wiring.edges.items():
             edges = [*map(tokens.__getitem__, groups), *map(results.__getitem__, nearest)]
-            tensor = results[result] = _Result.apply((self, result, tokens, results), *edges)
+            tensor = results[result] = _attach_result((self, result, tokens, results), *edges)
             self._nodes[result] = weakref.ref(tensor.grad_fn)
             if result in recording.interior:
                 self._interior.append((weakref.ref(tensor), autograd.lasting_hooks_of(tensor)))
@@ -153,12 +154,12 @@ class ForwardPass:
 
     def edited(self) -> dict[int, Tensor]:
         """Saved inputs that were changed through `.data`, whose new values backward reads."""
-        places = [i for i in self.recording.uncopied_saved_inputs if i in self._saved]
-        now = xla_writes.bare_values([self._saved[i][0] for i in places], copied=())
+        places = [i for i in self.recording.saved_and_unwritten if i in self._saved]
+        now = xla_writes.bare_values([self._saved[i][0] for i in places])
         return {
             i: self._saved[i][0]
             for i, value in zip(places, now, strict=True)
-            if value is not self.values[i]
+            if value is not self._originals[i]
             and autograd.version(self._saved[i][0]) == self._saved[i][1]
         }
 
@@ -171,8 +172,8 @@ class ForwardPass:
         )
 
     def _finish(self, number: int, frees: bool) -> None:
-        if self.progress:
-            self.progress.has_run_backward = True
+        if self._call:
+            self._call.has_run_backward = True
         passed = self._passes.pop(number).passed_steps
         if frees:
             self._freed |= passed
@@ -180,7 +181,7 @@ class ForwardPass:
             steps = [reaches[x].saving_steps for x, node in self._nodes.items() if node()]
             # What is still alive at a sync becomes an output of the graph.
             if all(own & self._freed for own in steps if own):
-                self.values, self._saved, self.seed = [], {}, None
+                self.values, self._originals, self._saved, self.seed = [], [], {}, None
 
 
 class _BackwardPass:
@@ -266,7 +267,7 @@ class _BackwardPass:
             with torch.enable_grad():
                 for group, places in enumerate(forward.wiring.groups):
                     own = [roots[place] for place in places]
-                    _Rejoin.apply((forward, group, own), tokens[group])
+                    _rejoin((forward, group, own), tokens[group])
             results = recording.graph.forward(*roots)
         for place, tensor in forward.edited().items():
             roots[place].data.copy_(tensor.detach())
@@ -283,7 +284,7 @@ class _Inputs(torch.autograd.Function):
         return xla_writes.wrap(forward.recording.token)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:
         forward, group = ctx.place
         return None, None, *forward.backward_pass().take(group)
 
@@ -297,9 +298,9 @@ class _Result(torch.autograd.Function):
         return results[result]  # type: ignore[no-any-return]
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         if cotangent is None:
-            return (None,) * (1 + ctx.edge_count)
+            return tuple([None] * (1 + ctx.edge_count))
         forward, result, tokens = ctx.place
         return None, *forward.backward_pass().receive(result, cotangent, tokens)
 
@@ -322,33 +323,4 @@ class _Rejoin(torch.autograd.Function):
         return None, running.wake(group)
 
 
-class Progress:
-    """How far the training step has come that one call of a captured function began."""
-
-    def __init__(self) -> None:
-        self.passes: weakref.WeakSet[ForwardPass] = weakref.WeakSet()
-        self.has_run_backward = False
-
-    def awaits_backward(self) -> bool:
-        return bool(self.passes) and not self.has_run_backward
-
-
-class _Current(threading.local):
-    current: Progress | None = None
-
-
-_progress = _Current()
-
-
-def is_followed() -> bool:
-    return _progress.current is not None
-
-
-@contextlib.contextmanager
-def followed() -> Iterator[Progress]:
-    """Follows this thread's forward passes inside the block."""
-    try:
-        _progress.current = Progress()
-        yield _progress.current
-    finally:
-        _progress.current = None
+_join_inputs, _attach_result, _rejoin = map(autograd.direct_apply, (_Inputs, _Result, _Rejoin))

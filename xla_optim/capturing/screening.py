@@ -1,7 +1,9 @@
 """Finds the operations of a graph that cannot be part of a recording."""
 
 import functools
-from collections import Counter
+import operator
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,21 +33,9 @@ _FALLBACK = Obstacle(
     "Build it from ops that torch_xla lowers.",
 )
 # These change the tensor object, and not its values.
-_IN_PLACE_VIEWS = frozenset(
-    [
-        "as_strided_",
-        "detach_",
-        "requires_grad_",
-        "resize_",
-        "resize_as_",
-        "set_",
-        "squeeze_",
-        "swapaxes_",
-        "swapdims_",
-        "t_",
-        "transpose_",
-        "unsqueeze_",
-    ]
+_CHANGES_OBJECT = re.compile(
+    r"(as_strided|detach|requires_grad|resize|resize_as|set|(un)?squeeze|swap\w+|t|transpose)_"
+    r"|.*(sharding|buffer_donor).*"
 )
 
 
@@ -80,22 +70,20 @@ def by_kind(graph: fx.GraphModule) -> Unfit:
         values = tree_leaves([dynamo.example_of(x) for x in (node, *node.all_input_nodes)])
         tensors = _tensors(values)
         on_xla = [x for x in tensors if x.device.type == "xla"]
-        name = getattr(node.target, "__name__", node.target)
+        is_special = _CHANGES_OBJECT.fullmatch(_name(node))
         if any(isinstance(x, torch.SymInt) for x in [*values, *_sizes(tensors)]):
             unfit[node] = _DYNAMIC.at(node)
         elif len({x.device for x in tensors}) > 1:
             unfit[node] = _OFF_DEVICE.at(node)
         elif _is_custom_op(node.target):
             unfit[node] = _CUSTOM_OP.at(node) if on_xla else None
-        elif (
-            (tensors and not on_xla)
-            or node.op in ("get_attr", "call_module")
-            or name in _IN_PLACE_VIEWS
-            or "sharding" in str(name)
-            or "buffer_donor" in str(name)
-        ):
+        elif (tensors and not on_xla) or node.op in ("get_attr", "call_module") or is_special:
             unfit[node] = None
     return unfit
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
 
 
 def _is_custom_op(target: Any) -> bool:
@@ -107,7 +95,7 @@ def _is_custom_op(target: Any) -> bool:
 
 class Trial(NamedTuple):
     unfit: Unfit
-    # For each output, the inputs that were used before its last use, as the bits of a number.
+    # For each output, the inputs that its value comes from, as the bits of a number.
     may_depend_on: list[int]
 
 
@@ -137,11 +125,10 @@ def stand_ins(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Copies of `values` that autograd treats like the examples, and the leaves under them."""
     with torch.inference_mode(False):
-        pairs = list(zip(values, examples, strict=True))
+        pairs = zip(values, examples, strict=True)
         leaves = [x.detach().clone().requires_grad_(like.requires_grad) for x, like in pairs]
-        copies = [
-            x if like.is_leaf else x.clone() for x, (_, like) in zip(leaves, pairs, strict=True)
-        ]
+        roles = zip(leaves, examples, strict=True)
+        copies = [leaf if like.is_leaf else leaf.clone() for leaf, like in roles]
     return leaves, copies
 
 
@@ -153,10 +140,10 @@ class _TrialRun(fx.Interpreter):
         self._input_of = {storage_id(tensor): i for i, tensor in enumerate(inputs)}
         self._operations = operations(graph)
         self._unfit: Unfit = {}
+        self._written: dict[fx.Node, list[int]] = {}  # Storages.
         self._hooked: set[autograd.Node] = set()
         self._host_work, self._seed = xla_graphs.host_work(), 0
-        self._used = 0
-        self._used_before: dict[int, int] = {}  # By storage.
+        self._origins = defaultdict(int, {s: 1 << i for s, i in self._input_of.items()})
 
     def finish(self) -> Trial:
         before = Modes.current()
@@ -170,22 +157,26 @@ class _TrialRun(fx.Interpreter):
             wanted = [x for x in self._inputs if x.requires_grad]
             ones = list(map(torch.ones_like, roots))
             torch.autograd.grad(roots, wanted, ones, allow_unused=True)
-        return Trial(self._unfit, [self._used_before[storage_id(x)] for x in outputs])
+        return Trial(self._unfit, [self._origins[storage_id(x)] for x in outputs])
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op in ("placeholder", "output"):
             return super().run_node(n)
         operands = _tensors([self.env[x] for x in n.all_input_nodes])
-        touched = [self._input_of[s] for s in map(storage_id, operands) if s in self._input_of]
-        versions = [autograd.version(self._inputs[i]) for i in touched]
+        versions = list(map(autograd.version, operands))
         value = super().run_node(n)
         self._check_host_work(n)
-        for i, old in zip(touched, versions, strict=True):
-            self._used |= 1 << i
-            if self._inputs[i].requires_grad and autograd.version(self._inputs[i]) != old:
+        pairs = zip(operands, versions, strict=True)
+        written = [tensor for tensor, version in pairs if autograd.version(tensor) != version]
+        self._written[n] = list(map(storage_id, written))
+        for place in map(self._input_of.get, self._written[n]):
+            if place is not None and self._inputs[place].requires_grad:
                 self._unfit.setdefault(n)  # Only autograd itself can rewrite an input's history.
-        for tensor in (*operands, *_tensors(value)):
-            self._used_before[storage_id(tensor)] = self._used
+        if re.search("(batch|instance)_norm", _name(n)):  # Their statistics keep their versions.
+            written += [tensor for tensor in operands if not tensor.requires_grad]
+        origins = [self._origins[storage_id(tensor)] for tensor in operands]
+        for tensor in (*written, *_tensors(value)):
+            self._origins[storage_id(tensor)] |= functools.reduce(operator.or_, origins, 0)
             for step in autograd.upstream_first(tensor.grad_fn, self._hooked):
                 step.register_hook(functools.partial(self._check_gradient, n))
         return value
@@ -207,7 +198,7 @@ class _TrialRun(fx.Interpreter):
         counts = Counter(map(storage_id, outputs))
         shared = {s for s, count in counts.items() if count > 1 or s in self._input_of}
         for node in self._operations if shared else ():
-            made = set(map(storage_id, _tensors(self.env[node]))) & shared
+            made = shared & {*map(storage_id, _tensors(self.env[node])), *self._written[node]}
             taken = map(storage_id, _tensors([self.env[x] for x in node.all_input_nodes]))
             if made.intersection(taken):
                 self._unfit.setdefault(node)

@@ -26,6 +26,11 @@ def after_this_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def direct_apply(function: Any) -> Any:
+    """Its `apply`, less the Python that looks through the arguments for functorch's wrappers."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 
@@ -66,7 +71,7 @@ def is_intercepted() -> bool:
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         saved = getattr(node, name)
         yield from filter(torch.is_tensor, saved if isinstance(saved, tuple) else [saved])
 

@@ -1,6 +1,7 @@
 """Runs Dynamo with our own say over each frame, and with settings that last for one compile."""
 
 import contextlib
+import functools
 import logging
 import sys
 import traceback
@@ -52,8 +53,11 @@ class Watcher(Protocol):
     def may_inline(self, code: CodeType, owner: type | None) -> bool:
         """`owner` is the class of the call's first argument."""
 
-    def still_holds(self) -> bool:
-        """A guard: whether the compiled frame may run."""
+    def checks(self) -> list[Iterator[bool]]:
+        """Endless answers to whether the compiled frame may run, asked for once a call.
+
+        They must run no Python, because a guard swallows exceptions, Ctrl-C among them.
+        """
 
 
 class Frame:
@@ -67,6 +71,10 @@ class Frame:
         code = self.code
         return self._frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
+    def is_new(self) -> bool:
+        """Whether Dynamo has no compiled code for it at all, as after `torch.compiler.reset()`."""
+        return self._cache is None
+
     def is_library_code(self) -> bool:
         """Whether Dynamo never starts a graph here, as in most of torch."""
         return bool(trace_rules.check(self.code))
@@ -76,7 +84,7 @@ class Frame:
         find = getattr(guards, "get_and_maybe_log_recompilation_reasons", None)
         find = find or guards.get_and_maybe_log_recompilation_reason  # type: ignore[attr-defined]
         reasons = find(self._cache, self._frame)
-        return str(reasons[0]).splitlines()[0].split(": ", 1)[-1].split("  #")[0] if reasons else ""
+        return str(reasons[0]).splitlines()[0].split(": ", 1)[-1].split("  ")[0] if reasons else ""
 
     def leave_to_dynamo(self) -> Any:
         return self._convert(self._frame, self._cache, self._state)
@@ -86,16 +94,25 @@ class Frame:
         if not hasattr(types, "ConvertFrameReturn"):
             flags: Any = torch._C._dynamo.eval_frame
             return flags.skip_code_recursive_flag if and_callees else None
-        action = types.FrameAction
-        strategy = types.FrameExecStrategy(
-            action.SKIP, action.SKIP if and_callees else action.DEFAULT
-        )
+        kinds: Any = types
+        skip, default = kinds.FrameAction.SKIP, kinds.FrameAction.DEFAULT
+        strategy = kinds.FrameExecStrategy(skip, skip if and_callees else default)
         return types.ConvertFrameReturn(strategy, apply_to_code=False)
 
     def compile(self, watcher: Watcher) -> tuple[Any, Break | None]:
         """The compiled code, or None, and the first place that Dynamo could not follow."""
         breaks: list[Break | None] = [None]
-        with _our_settings(), _watched(watcher), _noting_breaks(breaks):
+        is_skipped = trace_rules.check
+
+        def is_other_and_skipped(target: Any, *args: Any, **kwargs: Any) -> bool:
+            return target is not self.code and is_skipped(target, *args, **kwargs)
+
+        with (
+            _our_settings(),
+            _watched(watcher),
+            _noting_breaks(breaks),
+            patch.object(trace_rules, "check", is_other_and_skipped),
+        ):
             result = self.leave_to_dynamo()
         return (result if getattr(result, "guarded_code", result) else None), breaks[-1]
 
@@ -161,7 +178,8 @@ def _watched(watcher: Watcher) -> Iterator[None]:
 
     def build_guard(builder: Any, _: Any) -> None:
         description = ["a global hook, a method of a class or autocast changed"]
-        builder.guard_manager.root.add_lambda_guard(lambda _: watcher.still_holds(), description)
+        answers = map(all, zip(*watcher.checks(), strict=True))
+        builder.guard_manager.root.add_lambda_guard(functools.partial(next, answers), description)
 
     def refuse_checkpoint(*_: Any) -> None:
         # Dynamo would leave it to a compiler to restore the random seed for the second pass.

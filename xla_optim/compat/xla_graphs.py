@@ -113,12 +113,14 @@ def lower(
     """
     context = bindings().lowering.LoweringContext()
     context.build(current(list(outputs)))
-    places = {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(inputs)}
     if hasattr(context, "device_parameter_id_tensor_mapping"):
         parameters = context.device_parameter_id_tensor_mapping()
-    else:
-        data = bindings()._get_tensors_xla_device_data_node(list(outputs))[1]
-        parameters = {context.tensor_parameter_id(tensor): tensor for tensor in data}
+        places = {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(inputs)}
+    else:  # There `tensor_parameter_id` is wrong, but parameters are numbered in this order.
+        parameters = dict(enumerate(bindings()._get_tensors_xla_device_data_node(outputs)[1]))
+        buffers = bindings()._get_tensors_handle
+        number_of = dict(zip(buffers(list(parameters.values())), parameters, strict=True))
+        places = {number_of.get(buffer): i for i, buffer in enumerate(buffers(inputs))}
     hoisted = [number for number in parameters if number not in places]
     values = xla_runtime.download([parameters[number] for number in hoisted])
     found = places | dict(zip(hoisted, values, strict=True))

@@ -35,7 +35,25 @@ def test_soak():
 @pytest.mark.xla
 @pytest.mark.parametrize(
     ("job", "env"),
-    [("soak", {"XLA_COMPILATION_CACHE_SIZE": "8"}), ("spmd", {"CPU_NUM_DEVICES": "4"})],
+    [
+        ("capture_models.py", {}),
+        ("capture_programs.py", {"XLA_COMPILATION_CACHE_SIZE": "8"}),
+        ("capture_spmd.py", {"CPU_NUM_DEVICES": "4"}),
+    ],
+    ids=["models", "programs", "spmd"],
 )
-def test_replays(job, env):
-    assert "passed" in run_python(JOBS / "replay.py", job, env=env | QUICK_COMPILE)
+def test_capture(job, env, tmp_path):
+    env = env | QUICK_COMPILE
+    assert "passed" in run_python("-m", "support.offline", JOBS / job, cwd=tmp_path, env=env)
+
+
+@pytest.mark.xla
+def test_capture_on_several_hosts_and_devices(tmp_path):
+    # What the two hosts check afterwards differs too, to save starting more processes.
+    for host, env in enumerate([{}, {"XLA_ENABLE_PARAM_ALIASING": "0"}]):
+        env = env | {"PYTHONHASHSEED": str(host + 1), "CPU_NUM_DEVICES": "2"} | QUICK_COMPILE
+        env["XLA_FLAGS"] += " --xla_allow_excess_precision=false"
+        job = JOBS / "capture_hosts.py"
+        assert "passed" in run_python("-m", "support.offline", job, host, cwd=tmp_path, env=env)
+    first, second = ((tmp_path / f"{host}.hlo").read_text() for host in range(2))
+    assert " dot(" in first and first == second

@@ -38,11 +38,11 @@ class Captured(machine.Machine):
         self.captured()
 
     def train(self, *, synced=True):
-        for _ in range(3):  # The third is a replay.
+        for _ in range(2):  # The second call is warm.
             super().train(synced=synced)
 
 
 @pytest.mark.xla
-@pytest.mark.filterwarnings("ignore:xla_optim.capture")
+@pytest.mark.filterwarnings("error:xla_optim.capture")
 def test_with_captured_steps():
     machine.run("xla", machine.cases_for("xla")[0], seed=0, examples=2, rules=6, machine=Captured)

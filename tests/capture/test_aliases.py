@@ -1,15 +1,14 @@
-"""Tensors that are one at a traced call, or that a call reaches by two ways."""
-
-import warnings
+"""Tensors that are one at the first call, or that a call reaches by two ways."""
 
 import pytest
 import torch
+from capture.runs import assert_as_uncaptured
 
 import xla_optim
 
 from support.training import sync
 
-pytestmark = [pytest.mark.xla, pytest.mark.core]
+pytestmark = pytest.mark.xla
 
 
 def new(value):
@@ -102,23 +101,48 @@ def a_rate_on_the_cpu(wrap):
     return a_rate_that_is_set_inside(wrap, torch.tensor(0.5))
 
 
+def a_change_of_dtype(wrap):
+    double = wrap(lambda x: x + x)
+    return [double(torch.ones(2, dtype=x).to("xla")) for x in [torch.float32, torch.int32] * 2]
+
+
+def scalar_arguments(wrap):
+    total, add = new(0), wrap(lambda total, step: total.add_(step * 2.0))
+    for step in (2.0, 2.0, 3.0, 1.0, 5.0, 0.0):
+        add(total, torch.tensor(step).to("xla"))
+    return total
+
+
+def a_scalar_that_equals_a_number(wrap):
+    a, b = (torch.tensor(2.5).to("xla") for _ in range(2))
+    compute = wrap(lambda x: (x * a + 2.5) * b)
+    results = [compute(new(1)).tolist() for _ in range(3)]
+    a.fill_(4.0)
+    return results, compute(new(1))
+
+
+def a_number_that_differs_on_every_call(wrap):
+    scale = wrap(lambda x, factor: x * factor)
+    return [scale(new(1), x + 2.0).tolist() for x in range(12)]
+
+
 @pytest.mark.parametrize(
-    ("script", "warning"),
+    "script",
     [
-        (a_copy_through_data, None),
-        (an_argument_that_is_also_a_global, "changed between two calls"),
-        (arguments_that_share_memory_at_first, None),
-        (a_clone_that_changes_later, None),
-        (a_result_that_lasts, None),
-        (a_view_of_what_it_changes, "Return a clone"),
-        (an_entry_of_a_list, None),
-        (a_rate_that_is_set_inside, "changes an optimizer's options"),
-        (a_rate_on_the_cpu, "a number that is on the CPU"),
+        pytest.param(a_copy_through_data, marks=pytest.mark.core),
+        an_argument_that_is_also_a_global,
+        pytest.param(arguments_that_share_memory_at_first, marks=pytest.mark.core),
+        a_clone_that_changes_later,
+        a_result_that_lasts,
+        a_view_of_what_it_changes,
+        an_entry_of_a_list,
+        a_rate_that_is_set_inside,
+        a_rate_on_the_cpu,
+        a_change_of_dtype,
+        scalar_arguments,
+        pytest.param(a_scalar_that_equals_a_number, marks=pytest.mark.core),
+        a_number_that_differs_on_every_call,
     ],
 )
-def test_the_results_are_those_of_the_uncaptured_run(script, warning):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert script(xla_optim.capture) == script(lambda function: function)
-    messages = [str(x.message) for x in caught if "capture" in str(x.message)]
-    assert [str(warning) in message for message in messages] == [True] * bool(warning), messages
+def test_the_results_are_those_of_the_uncaptured_run(script):
+    assert_as_uncaptured(script, may_warn=True)

@@ -1,0 +1,181 @@
+"""Runs one program with and without capture, and compares the two."""
+
+import contextlib
+import sys
+import time
+import traceback
+import warnings
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+import xla_optim
+
+from support.training import snapshot, sync
+
+PRODUCTS = ("mm", "matmul", "einsum", "linear", "convolution")
+
+
+def plain(model_or_function):
+    return model_or_function
+
+
+def start():
+    import torch_xla
+
+    sync()
+    torch.manual_seed(0)
+    torch_xla.manual_seed(0)
+
+
+def on_cpu(tree):
+    return tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), tree)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def traced():
+    """Counts the ops that the block traces lazily, and the matrix products among them."""
+    from torch_xla.debug import metrics
+
+    def read():
+        ops = {x: metrics.counter_value(x) for x in metrics.counter_names() if x[:5] == "xla::"}
+        products = (count for name, count in ops.items() if any(x in name for x in PRODUCTS))
+        return sum(ops.values()), sum(products)
+
+    counts, before = SimpleNamespace(), read()
+    yield counts
+    counts.ops, counts.products = (new - old for new, old in zip(read(), before, strict=True))
+
+
+@contextlib.contextmanager
+def our_warnings(allowed=False):
+    """Records them: a filter that raises would change the path that capture takes."""
+    ours = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield ours
+    ours += [x for x in caught if str(x.message).startswith("xla_optim.capture")]
+    assert allowed or not ours, [f"{x.filename}:{x.lineno}: {x.message}" for x in ours]
+
+
+def both(program, *, may_warn=False):
+    """The results of `program(wrap)` with capture and without, from the same seeds."""
+    results = []
+    for wrap in (plain, xla_optim.capture):
+        start()
+        with our_warnings(may_warn):
+            results.append(on_cpu(program(wrap)))
+    return results[::-1]
+
+
+def assert_as_uncaptured(program, *, may_warn=False):
+    actual, expected = both(program, may_warn=may_warn)
+    assert_equal(actual, expected)
+    return actual
+
+
+class Net(nn.Module):
+    def __init__(self, dropout=0.25, norm=nn.Identity):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        self.norms = nn.ModuleList([norm(4), norm(4)])
+        self.dropout, self.head, self.gain = nn.Dropout(dropout), nn.Linear(4, 1), 1.5
+
+    def forward(self, x):
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            x = norm(layer(x)).tanh()
+        return self.head(self.dropout(x) * self.gain)
+
+
+class Job:
+    """A small training run. `wrap` is applied to its model, or to its whole step."""
+
+    def __init__(self, wrap, part="model", build=Net, optimizer=None, device="xla"):
+        self.model, self.device = build().to(device), device
+        self.optimizer = (optimizer or sgd)(self.model)
+        self.weight, self.total = (torch.full((1,), x).to(device) for x in (2.0, 0.0))
+        self.rows, self.losses, self.data = 5, [], torch.Generator().manual_seed(0)
+        self.wrap, self.part = wrap, part
+        self.call = wrap(self.step) if part == "step" else self.step
+        if part == "model":
+            wrap(self.model)
+
+    def batch(self):
+        return torch.randn(self.rows, 4, generator=self.data).to(self.device)
+
+    def step(self, inputs, *, update=True):
+        loss = (self.model(inputs).square().mean() * self.weight).sum()
+        loss.backward()
+        self.total += loss.detach()
+        if update:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return {"loss": loss.detach(), "name": "mean square"}
+
+    def run(self, steps, **arguments):
+        for _ in range(steps):
+            with traced() as self.traced:
+                result = self.call(self.batch(), **arguments)
+                sync()
+            self.losses.append(result["loss"].item())
+        return self
+
+    def outcome(self):
+        grads = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+        tensors = dict(self.model.state_dict()), grads, self.total
+        return on_cpu([self.losses, *tensors, snapshot(self.optimizer)])
+
+
+class Mixed(Job):
+    def step(self, inputs):
+        with torch.autocast("xla", dtype=torch.bfloat16):
+            output = self.model(inputs)
+        assert output.dtype == torch.bfloat16
+        (loss := output.float().square().mean()).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {"loss": loss.detach()}
+
+
+def sgd(model):
+    return xla_optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+
+def adamw(model):
+    return xla_optim.AdamW(model.parameters(), lr=0.01)
+
+
+def compare(script, part="model", *, may_warn=False, kind=Job, **options):
+    """`script(job)` ends as without capture, and its last step traced no matrix product."""
+    jobs = []
+
+    def program(wrap):
+        jobs.append(job := kind(wrap, part, **options))
+        script(job)
+        return job.outcome()
+
+    assert_as_uncaptured(program, may_warn=may_warn)
+    usual, captured = jobs
+    assert captured.traced.products == 0 < usual.traced.products, (captured.traced, usual.traced)
+    return captured
+
+
+def run_checks(*checks):
+    """For a job. Runs every check even if one fails, since a process is slow to start."""
+    failed = []
+    for check in checks:
+        began = time.process_time()
+        try:
+            check()
+        except Exception:
+            traceback.print_exc(limit=-6, file=sys.stdout)
+            failed.append(check.__name__)
+        print(f"{check.__name__}: {time.process_time() - began:.1f} s", flush=True)
+    assert checks and not failed, failed
+    print("passed")

@@ -37,15 +37,21 @@ def inject(action, error=None, at=None):
                 raise error
 
     torch._dynamo.eval_frame.skip_code(on_event.__code__)
+    # Python discards what is raised in a weakref's callback too, so it is raised again here.
+    discarded, hook = [], sys.unraisablehook
+    sys.unraisablehook = discarded.append
     sys.setprofile(on_event)
     try:
         action()
+        if discarded:
+            raise discarded[0].exc_value
     except BaseException as raised:
         if at is None or points < at:
             raise
         caught = raised
     finally:
         sys.setprofile(None)
+        sys.unraisablehook = hook
     return points, caught
 
 

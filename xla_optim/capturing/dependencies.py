@@ -22,7 +22,10 @@ class Reach(NamedTuple):
 
 
 def reaches(
-    leaves: Sequence[Tensor], inputs: Sequence[Tensor], results: Sequence[Tensor]
+    leaves: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    all_saved: Sequence[Tensor],
 ) -> dict[int, Reach]:
     """For each result that has a gradient, in an order in which each follows those it reaches."""
     leaf_of = {id(leaf): i for i, leaf in enumerate(leaves)}
@@ -32,7 +35,8 @@ def reaches(
     seen: set[autograd.Node] = set()
     for root, _ in result_of:
         for node in autograd.upstream_first(root, seen):
-            saved = list(map(storage_id, autograd.saved_tensors(node)))
+            tensors = autograd.saved_tensors(node)
+            saved = list(map(storage_id, all_saved if tensors is None else tensors))
             reach = Reach(
                 inputs=1 << leaf_of[id(node.variable)] if hasattr(node, "variable") else 0,
                 saving_steps=bool(saved) << len(found),

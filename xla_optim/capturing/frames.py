@@ -62,7 +62,7 @@ class _History:
 
     def graphs(self) -> list[CapturedGraph | None]:
         """Dynamo drops a variant when an object that it was made for is gone."""
-        return [variant and variant() for variant in self.variants if not variant or variant()]
+        return [x() if x else None for x in self.variants if x is None or x() is not None]
 
 
 class _Doubts(threading.local):
@@ -104,8 +104,7 @@ class Compiler:
             return frame.run_as_python(and_callees=True)
         if _TORCH_XLA in code.co_filename:
             return frame.run_as_python()
-        is_container = code.co_name == "forward" and _CONTAINERS.search(code.co_filename)
-        if frame.is_library_code() and not is_container:
+        if _is_left_to_dynamo(code):
             return frame.leave_to_dynamo()
         history = self._history(code, first)
         if frame.is_new() and history.variants:
@@ -158,6 +157,12 @@ class Compiler:
 @functools.cache
 def compiler(*, strict: bool) -> Compiler:
     return Compiler(strict=strict)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_left_to_dynamo(code: CodeType) -> bool:
+    is_container = code.co_name == "forward" and _CONTAINERS.search(code.co_filename)
+    return dynamo.is_library_code(code) and not is_container
 
 
 def _is_ours(code: CodeType) -> bool:

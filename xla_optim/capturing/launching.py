@@ -19,7 +19,7 @@ class Call:
         self.has_run_backward = False
 
     def awaits_backward(self) -> bool:
-        """A launch would then make the device compute the forward pass a second time."""
+        """A launch would then cut the step in two, and store every activation in between."""
         return bool(self.passes) and not self.has_run_backward
 
 

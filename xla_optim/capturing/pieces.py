@@ -61,18 +61,16 @@ class _Piece:
 
     def _prepare(self, inputs: Sequence[Tensor]) -> _Run:
         try:
-            trial = screening.by_trial(self._graph, inputs)
-            if not trial.unfit:
-                return functools.partial(
-                    replay, Recording(self._graph, inputs, trial, self._reporter)
-                )
+            unfit = screening.by_trial(self._graph, inputs)
+            if not unfit:
+                return functools.partial(replay, Recording(self._graph, inputs, self._reporter))
         except Exception as error:
             cause = f"recording it failed with {type(error).__name__}: {error}".partition("\n")[0]
             remedy = "Capture the modules around it."
             return functools.partial(self._as_usual, Obstacle(cause, remedy))
-        for obstacle in filter(None, trial.unfit.values()):
+        for obstacle in filter(None, unfit.values()):
             self._reporter.report(obstacle)
-        return _split(self._graph, trial.unfit, self._reporter)
+        return _split(self._graph, unfit, self._reporter)
 
     def _as_usual(self, obstacle: Obstacle, *inputs: Tensor) -> Sequence[Any]:
         results: Sequence[Any] = self._graph.forward(*inputs)  # The user's own error comes first.

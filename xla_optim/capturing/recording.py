@@ -1,23 +1,24 @@
 """Traces a piece on placeholders, into one computation for forward and one for backward.
 
-The backward computation repeats the forward pass, so no activation crosses Python. XLA merges the
-two copies, provided that they read the very same tensors.
+The tensors that autograd saves, the activations, are extra results of the first and operands of
+the second. So once XLA has inlined the two, it has the program that it would have had anyway.
 """
 
 import functools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import saved_tensors_hooks
 
 from xla_optim.capturing import dependencies, screening
 from xla_optim.capturing.dependencies import members
 from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reporter
 from xla_optim.compat import autograd, xla_graphs, xla_random, xla_runtime, xla_writes
-from xla_optim.compat.tensors import is_plain
+from xla_optim.compat.tensors import is_plain, is_xla, storage_id
 from xla_optim.compat.xla_builder import Computation
 
 
@@ -28,75 +29,104 @@ class Lowered(NamedTuple):
     dtypes: list[torch.dtype]
     needs_casts: bool  # Under XLA_USE_BF16, a node's results have the device's own dtypes.
 
-    def __call__(self, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-        pool = [*tensors, *self.constants]
-        operands: list[Tensor] = list(map(pool.__getitem__, self.operands))  # type: ignore[arg-type]
+    def __call__(self, tensors: Sequence[Any]) -> list[Tensor]:
+        """Adds the node, and returns its results without functional wrappers."""
+        operands = list(map([*tensors, *self.constants].__getitem__, self.operands))
         results = xla_graphs.call(self.computation, operands)[: len(self.dtypes)]
-        return list(map(Tensor.to, results, self.dtypes)) if self.needs_casts else results
+        if self.needs_casts:
+            pairs = zip(map(xla_writes.wrap, results), self.dtypes, strict=True)
+            return [xla_runtime.unwrap(result.to(dtype)) for result, dtype in pairs]
+        return results
 
 
-class _Role(NamedTuple):
+class Form(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
     requires_grad: bool
     is_leaf: bool
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Form":
+        return cls(tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_leaf)
+
 
 class Recording:
-    """One piece, under one set of modes."""
+    """One piece, under one set of modes.
 
-    def __init__(
-        self,
-        graph: fx.GraphModule,
-        inputs: Sequence[Tensor],
-        trial: screening.Trial,
-        reporter: Reporter,
-    ) -> None:
+    The forward node gives the results, the new values of the `written` inputs, and the activations.
+    """
+
+    def __init__(self, graph: fx.GraphModule, inputs: Sequence[Tensor], reporter: Reporter) -> None:
         if not all(is_plain(x) and xla_runtime.is_functional(x) for x in inputs):
             raise TypeError("an input is a tensor subclass")
         self.graph, self.modes, self.device = graph, Modes.current(), inputs[0].device
-        self.roles = [_Role(x.requires_grad, x.is_leaf) for x in inputs]
-        self.forms = [(x.shape, x.dtype) for x in inputs]
-        self.differentiable = [i for i, role in enumerate(self.roles) if role.requires_grad]
+        self.forms = list(map(Form.of, inputs))
+        self.differentiable = [i for i, form in enumerate(self.forms) if form.requires_grad]
         self._reporter = reporter
-        self._constants: dict[object, Tensor] = {}
         self._backwards: dict[object, tuple[Lowered, list[int]]] = {}
         xla_graphs.trace_in_isolation(self.device, functools.partial(self._trace_forward, inputs))
-        # Backward must see the inputs as forward saw them. Where autograd has saved one, it
-        # refuses a change. The others may change, so they are copied.
-        unguarded = sum(1 << i for i in self.written)
-        for result, reach in self.reaches.items():
-            unguarded |= trial.may_depend_on[result] & ~reach.saved
-        self.copied = list(members(unguarded))
         saved = functools.reduce(operator.or_, (x.saved for x in self.reaches.values()), 0)
         self.saved_inputs = [i for i in members(saved) if i < len(inputs)]
-        self.saved_and_unwritten = [i for i in self.saved_inputs if i not in self.written]
         self.saved_results = [i - len(inputs) for i in members(saved) if i >= len(inputs)]
         # The results through which the gradient of another result passes.
         nearest = functools.reduce(operator.or_, (x.results for x in self.reaches.values()), 0)
         self.interior = frozenset(members(nearest))
-        self.token = xla_runtime.unwrap(self._constant(torch.zeros((), device="cpu")))
-        self.wirings: dict[object, object] = {}
+        self.token = xla_runtime.upload_bare([torch.zeros((), device="cpu")], self.device)[0]
+        self.wirings: dict[object, Any] = {}
 
     def report(self, obstacle: Obstacle) -> None:
         self._reporter.report(obstacle.at(screening.operations(self.graph)[-1]))
 
     def backward(
-        self, inputs: Sequence[Tensor], seed: Tensor | None, cotangents: dict[int, Tensor]
+        self,
+        inputs: Sequence[Tensor | None],
+        activations: Sequence[Tensor | None],
+        cotangents: dict[int, Tensor],
     ) -> dict[int, Tensor]:
-        """The gradients of the inputs, by their places."""
+        """The gradients of the inputs, by their places. Only saved inputs need be given."""
         given = tuple(sorted(cotangents))
         key, values = (given, Modes.current()), [cotangents[result] for result in given]
         if key not in self._backwards:
             trace = functools.partial(self._trace_backward, inputs, given, values)
             self._backwards[key] = xla_graphs.trace_in_isolation(self.device, trace)
         lowered, places = self._backwards[key]
-        return dict(zip(places, lowered([*inputs, seed, *values]), strict=True))
+        grads = map(xla_writes.wrap, lowered([*inputs, *activations, *values]))
+        return dict(zip(places, grads, strict=True))
+
+    def retrace(self, inputs: Sequence[Tensor], activations: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The forward pass again, for its autograd graph, which saves the given activations."""
+        slots = iter(self._activation_slots)
+
+        def choose(tensor: Tensor) -> Tensor:
+            slot = next(slots)
+            return tensor.detach() if slot is None else activations[slot]
+
+        with (
+            xla_random.borrowed(self.device),
+            self.modes.applied(),
+            saved_tensors_hooks(choose, lambda tensor: tensor),
+        ):
+            return self.graph.forward(*inputs)  # type: ignore[no-any-return]
 
     def _trace_forward(self, examples: Sequence[Tensor]) -> None:
-        sources = xla_graphs.placeholders(examples)
-        leaves, inputs = screening.stand_ins(sources, self.roles)
+        sources = xla_graphs.placeholders(self.forms, examples, self.device)
+        leaves, inputs = screening.stand_ins(sources, self.forms)
         versions = list(map(autograd.version, inputs))
-        with xla_random.borrowed(self.device), self.modes.applied():
-            first_seed, seed = xla_random.running_seed(self.device), self._seed()
+        saved: list[Tensor] = []
+        saved_ids: list[int | None] = []
+
+        def note(tensor: Tensor) -> Tensor:
+            saved_ids.append(xla_runtime.tensor_id(tensor) if is_xla(tensor) else None)
+            saved.append(tensor.detach())  # The tensor itself would close a cycle with its node.
+            return saved[-1]
+
+        with (
+            xla_random.borrowed(self.device),
+            self.modes.applied(),
+            saved_tensors_hooks(note, lambda tensor: tensor),
+        ):
+            first_seed = xla_random.running_seed(self.device)
+            seed = xla_random.seed_tensor(self.device)
             results = list(self.graph.forward(*inputs))
             self.draws = xla_random.draws_between(first_seed, xla_random.running_seed(self.device))
         # For each input that is written, whether autograd knows. Batch norm writes its statistics
@@ -106,48 +136,55 @@ class Recording:
             for i, (x, version) in enumerate(zip(inputs, versions, strict=True))
             if xla_writes.was_written(x) or xla_runtime.is_pending([x])
         }
-        self.reaches = dependencies.reaches(leaves, inputs, results)
-        self.forward = self._lower([*results, *(inputs[i] for i in self.written)], [*sources, seed])
+        self.result_count = len(results)
+        self.reaches = dependencies.reaches(leaves, inputs, results, saved)
+        activations = self._choose_activations(inputs, saved, saved_ids)
+        outputs = [*results, *(inputs[i] for i in self.written), *activations]
+        self.forward = self._lower(outputs, [*sources, seed])
+
+    def _choose_activations(
+        self, inputs: Sequence[Tensor], saved: Sequence[Tensor], ids: Sequence[int | None]
+    ) -> list[Tensor]:
+        """Each saved tensor once, but for the inputs and their views, which backward reads anew."""
+        lasting = {storage_id(x) for i, x in enumerate(inputs) if i not in self.written}
+        chosen = {
+            tensor_id: tensor
+            for tensor_id, tensor in zip(ids, saved, strict=True)
+            if tensor_id is not None and storage_id(tensor) not in lasting and self.reaches
+        }
+        slot_of: dict[int | None, int] = {tensor_id: slot for slot, tensor_id in enumerate(chosen)}
+        self._activation_slots = list(map(slot_of.get, ids))
+        self.activation_forms = list(map(Form.of, chosen.values()))
+        return list(chosen.values())
 
     def _trace_backward(
-        self, examples: Sequence[Tensor], given: Sequence[int], cotangents: Sequence[Tensor]
+        self, examples: Sequence[Tensor | None], given: Sequence[int], cotangents: Sequence[Tensor]
     ) -> tuple[Lowered, list[int]]:
-        sources = xla_graphs.placeholders([*examples, *cotangents])
-        count = len(examples)
-        leaves, inputs = screening.stand_ins(sources[:count], self.roles)
-        with xla_random.borrowed(self.device), self.modes.applied():
-            seed = self._seed()
-            results = self.graph.forward(*inputs)
+        forms = [*self.forms, *self.activation_forms, *map(Form.of, cotangents)]
+        sources = xla_graphs.placeholders(forms, examples, self.device)
+        leaves, inputs = screening.stand_ins(sources[: len(self.forms)], self.forms)
+        results = self.retrace(inputs, sources[len(inputs) : -len(given)])
         grads = torch.autograd.grad(
             [results[result] for result in given],
             [leaves[i] for i in self.differentiable],
-            sources[count:],
+            sources[-len(given) :],
             allow_unused=True,
         )
         found = {i: x for i, x in zip(self.differentiable, grads, strict=True) if x is not None}
-        tensors = [*sources[:count], seed, *sources[count:]]
-        return self._lower(list(found.values()), tensors), list(found)
-
-    def _seed(self) -> Tensor:
-        return xla_random.seed_tensor(self.device)
+        return self._lower(list(found.values()), sources), list(found)
 
     def _lower(self, outputs: list[Tensor], tensors: list[Tensor]) -> Lowered:
         computation, parameters = xla_graphs.lower(outputs, tensors) if outputs else (None, [])
         if not parameters:  # A node needs an operand.
-            computation, parameters = xla_graphs.lower([*outputs, tensors[0]], tensors)
-        constants = [self._constant(x) for x in parameters if isinstance(x, Tensor)]
+            anchor = xla_runtime.upload(torch.zeros(1, device="cpu"), self.device)
+            computation, parameters = xla_graphs.lower([*outputs, anchor], tensors)
+        # Copies of our own, since torch_xla shares its scalars with whoever may donate them.
+        constants = [
+            xla_runtime.upload(x, self.device) for x in parameters if isinstance(x, Tensor)
+        ]
         places = iter(range(-len(constants), 0))
         operands = [next(places) if isinstance(x, Tensor) else x for x in parameters]
-        dtypes = [x.dtype for x in outputs]
         needs_casts = any(
             x.is_floating_point() and xla_runtime.device_type(x)[0] != x.dtype for x in outputs
         )
-        return Lowered(computation, operands, constants, dtypes, needs_casts)
-
-    def _constant(self, value: Tensor) -> Tensor:
-        """One tensor for each value, and our own: torch_xla shares its scalars with everyone."""
-        data = value.reshape(-1).view(torch.uint8).numpy().tobytes() if value.numel() else b""
-        key = (value.dtype, value.shape, data)
-        if key not in self._constants:
-            self._constants[key] = xla_runtime.upload(value, self.device)
-        return self._constants[key]
+        return Lowered(computation, operands, constants, [x.dtype for x in outputs], needs_casts)

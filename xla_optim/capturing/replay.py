@@ -19,7 +19,7 @@ from torch import Tensor
 from xla_optim.capturing import launching
 from xla_optim.capturing.dependencies import members
 from xla_optim.capturing.obstacles import Obstacle
-from xla_optim.capturing.recording import Recording
+from xla_optim.capturing.recording import Form, Recording
 from xla_optim.compat import autograd, xla_random, xla_runtime, xla_writes
 from xla_optim.compat.tensors import storage_id
 
@@ -37,24 +37,25 @@ def replay(recording: Recording, *inputs: Tensor) -> Sequence[Any]:
             recording.report(_SHARED_INPUTS)
             return recording.graph.forward(*inputs)  # type: ignore[no-any-return]
     device, seed = recording.device, None
-    first_seed = xla_random.running_seed(device)
     if recording.draws:
-        seed = xla_random.seed_tensor(device)
+        first_seed, seed = xla_random.running_seed(device), xla_random.seed_tensor(device)
         xla_random.move_to(device, xla_random.after_draws(first_seed, recording.draws))
-    results = recording.forward([*inputs, seed])
-    forward = ForwardPass(recording, inputs, seed, first_seed) if recording.reaches else None
+    outputs = recording.forward([*inputs, seed])
+    count, first_activation = (
+        recording.result_count,
+        recording.result_count + len(recording.written),
+    )
+    results = list(map(xla_writes.wrap, outputs[:count]))
     if recording.written:
-        count = len(results) - len(recording.written)
-        _write_back(recording, inputs, results[count:])
-        del results[count:]
-    if forward is not None:
-        forward.connect(inputs, results)
+        _write_back(recording, inputs, outputs[count:first_activation])
+    if recording.reaches:
+        ForwardPass(recording, inputs, outputs[first_activation:]).connect(inputs, results)
     return results
 
 
 def _write_back(recording: Recording, inputs: Sequence[Tensor], values: list[Tensor]) -> None:
     targets = [inputs[i] for i in recording.written]
-    xla_writes.assign(targets, values)
+    xla_writes.commit(None, targets, values)
     if known := [inputs[i] for i, is_known in recording.written.items() if is_known]:
         torch.autograd.graph.increment_version(known)
 
@@ -71,7 +72,7 @@ def _wire(recording: Recording, hooked: Sequence[bool]) -> _Wiring:
     for i, has_hooks in zip(recording.differentiable, hooked, strict=True):
         if reached_by := frozenset(x for x, reach in reaches.items() if reach.inputs >> i & 1):
             # A leaf with no hooks cannot tell a visit with no gradient from no visit at all.
-            is_indifferent = recording.roles[i].is_leaf and not has_hooks
+            is_indifferent = recording.forms[i].is_leaf and not has_hooks
             groups[frozenset(reaches) if is_indifferent else reached_by].append(i)
     edges = {
         result: ([k for k, by in enumerate(groups) if result in by], list(members(reach.results)))
@@ -84,15 +85,13 @@ class ForwardPass:
     """What the backward pass needs of one call. It refers to no node, so it closes no cycle."""
 
     def __init__(
-        self, recording: Recording, inputs: Sequence[Tensor], seed: Tensor | None, first_seed: int
+        self, recording: Recording, inputs: Sequence[Tensor], activations: Sequence[Tensor | None]
     ) -> None:
-        self.recording, self.seed, self.first_seed = recording, seed, first_seed
+        self.recording, self.activations = recording, activations
         hooked = tuple(bool(autograd.hooks_of(inputs[i])) for i in recording.differentiable)
         if hooked not in recording.wirings:
             recording.wirings[hooked] = _wire(recording, hooked)
-        self.wiring: _Wiring = recording.wirings[hooked]  # type: ignore[assignment]
-        self._originals = xla_writes.bare_values(inputs)
-        self.values = xla_writes.with_copies(self._originals, recording.copied)
+        self.wiring: _Wiring = recording.wirings[hooked]
         self._saved: dict[int, tuple[Tensor, int]] = {}  # Each with its version.
         self._interior: list[tuple[weakref.ref[Tensor], dict[int, Any]]] = []
         self._nodes: dict[int, weakref.ref[Any]] = {}
@@ -119,13 +118,10 @@ class ForwardPass:
         saved.update((len(inputs) + x, results[x].detach()) for x in recording.saved_results)
         self._saved = {place: (x, autograd.version(x)) for place, x in saved.items()}
 
-    def inputs(self) -> list[Tensor]:
-        """Once they are freed, only operations that read none of them can still be passed."""
-        forms, device = self.recording.forms, self.recording.device
-        return self.values or [
-            xla_runtime.unwrap(torch.zeros(shape, dtype=dtype, device=device))
-            for shape, dtype in forms
-        ]
+    def saved_inputs(self) -> list[Tensor | None]:
+        """As they are now: autograd too would see a change made through `.data`."""
+        found = map(self._saved.get, range(len(self.recording.forms)))
+        return [saved and saved[0] for saved in found]
 
     def backward_pass(self) -> "_BackwardPass":
         """The one that is running."""
@@ -152,17 +148,6 @@ class ForwardPass:
                     f"{autograd.version(tensor)}; expected version {version} instead."
                 )
 
-    def edited(self) -> dict[int, Tensor]:
-        """Saved inputs that were changed through `.data`, whose new values backward reads."""
-        places = [i for i in self.recording.saved_and_unwritten if i in self._saved]
-        now = xla_writes.bare_values([self._saved[i][0] for i in places])
-        return {
-            i: self._saved[i][0]
-            for i, value in zip(places, now, strict=True)
-            if value is not self._originals[i]
-            and autograd.version(self._saved[i][0]) == self._saved[i][1]
-        }
-
     def is_observed(self) -> bool:
         """Whether someone may want the whole gradient of a result that others are computed from."""
         is_partial = autograd.is_partial_pass()
@@ -181,7 +166,7 @@ class ForwardPass:
             steps = [reaches[x].saving_steps for x, node in self._nodes.items() if node()]
             # What is still alive at a sync becomes an output of the graph.
             if all(own & self._freed for own in steps if own):
-                self.values, self._originals, self._saved, self.seed = [], [], {}, None
+                self.activations, self._saved = [None] * len(self.activations), {}
 
 
 class _BackwardPass:
@@ -201,8 +186,6 @@ class _BackwardPass:
             return "its backward pass is asked for a graph (create_graph=True)"
         if self._forward.is_observed():
             return "the gradient of a tensor inside it is hooked, retained or asked for"
-        if self._forward.edited():
-            return "a tensor was changed through .data between forward and backward"
         return None
 
     def receive(self, result: int, cotangent: Tensor, tokens: list[Tensor]) -> list[Tensor | None]:
@@ -231,8 +214,8 @@ class _BackwardPass:
     def take(self, group: int) -> list[Tensor | None]:
         if self._cotangents:
             cotangents, self._cotangents = self._cotangents, {}
-            inputs, seed = self._forward.inputs(), self._forward.seed
-            self.add(self._recording.backward(inputs, seed, cotangents).items())
+            inputs, activations = self._forward.saved_inputs(), self._forward.activations
+            self.add(self._recording.backward(inputs, activations, cotangents).items())
         return [self._grads.pop(place, None) for place in self._forward.wiring.groups[group]]
 
     def _step_back(
@@ -259,19 +242,23 @@ class _BackwardPass:
         return grads[: len(stops)]
 
     def _retrace(self, tokens: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """The forward pass again, op by op, on the inputs as they were."""
+        """An autograd graph of the operations. Values that autograd has not saved do not matter."""
         forward, recording = self._forward, self._recording
+
+        def or_zeros(tensor: Tensor | None, form: Form) -> Tensor:
+            if tensor is None:
+                return torch.zeros(form.shape, dtype=form.dtype, device=recording.device)
+            return (
+                tensor if xla_runtime.is_functional(tensor) else xla_writes.wrap(tensor)
+            ).clone()
+
         with torch.no_grad():
-            roots = [xla_writes.wrap(value).clone() for value in forward.inputs()]
-        with xla_random.borrowed(recording.device, forward.first_seed), recording.modes.applied():
-            with torch.enable_grad():
-                for group, places in enumerate(forward.wiring.groups):
-                    own = [roots[place] for place in places]
-                    _rejoin((forward, group, own), tokens[group])
-            results = recording.graph.forward(*roots)
-        for place, tensor in forward.edited().items():
-            roots[place].data.copy_(tensor.detach())
-        return roots, results
+            roots = list(map(or_zeros, forward.saved_inputs(), recording.forms))
+            activations = list(map(or_zeros, forward.activations, recording.activation_forms))
+        with torch.enable_grad():
+            for group, places in enumerate(forward.wiring.groups):
+                _rejoin((forward, group, [roots[place] for place in places]), tokens[group])
+        return roots, recording.retrace(roots, activations)
 
 
 class _Inputs(torch.autograd.Function):

@@ -1,11 +1,10 @@
 """Finds the operations of a graph that cannot be part of a recording."""
 
 import functools
-import operator
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -32,6 +31,8 @@ _FALLBACK = Obstacle(
     "the op, or its gradient, needs the CPU or reads a value from the device",
     "Build it from ops that torch_xla lowers.",
 )
+# torch_xla counts reads for the whole process, so an op must be blamed in every one of the trials.
+_REPEATS = 4
 # These change the tensor object, and not its values.
 _CHANGES_OBJECT = re.compile(
     r"(as_strided|detach|requires_grad|resize|resize_as|set|(un)?squeeze|swap\w+|t|transpose)_"
@@ -93,31 +94,23 @@ def _is_custom_op(target: Any) -> bool:
     return str(target).partition(".")[0] not in ("aten", "prims", "xla")
 
 
-class Trial(NamedTuple):
-    unfit: Unfit
-    # For each output, the inputs that its value comes from, as the bits of a number.
-    may_depend_on: list[int]
-
-
-def by_trial(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Trial:
+def by_trial(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Unfit:
     """Traces forward and backward on copies of real tensors, where a read does no harm."""
-    host_seed = torch.get_rng_state()
-    trial = _try(graph, inputs)
-    if any(trial.unfit.values()):
-        # The counters are the whole process's, so another thread may have moved them.
-        again = _try(graph, inputs).unfit
-        trial = trial._replace(unfit={x: why for x, why in trial.unfit.items() if x in again})
-    if any(trial.unfit.values()):
-        torch.set_rng_state(host_seed)
-    return trial
 
-
-def _try(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Trial:
-    def run() -> Trial:
+    def run() -> Unfit:
         with xla_random.borrowed(inputs[0].device), Modes.current().applied():
             return _TrialRun(graph, stand_ins(inputs, inputs)[1]).finish()
 
-    return xla_graphs.trace_in_isolation(inputs[0].device, run)
+    host_seed = torch.get_rng_state()
+    unfit = xla_graphs.trace_in_isolation(inputs[0].device, run)
+    for _ in range(_REPEATS):
+        if not any(unfit.values()):
+            break
+        again = xla_graphs.trace_in_isolation(inputs[0].device, run)
+        unfit = {node: obstacle for node, obstacle in unfit.items() if node in again}
+    if any(unfit.values()):
+        torch.set_rng_state(host_seed)
+    return unfit
 
 
 def stand_ins(
@@ -143,9 +136,8 @@ class _TrialRun(fx.Interpreter):
         self._written: dict[fx.Node, list[int]] = {}  # Storages.
         self._hooked: set[autograd.Node] = set()
         self._host_work, self._seed = xla_graphs.host_work(), 0
-        self._origins = defaultdict(int, {s: 1 << i for s, i in self._input_of.items()})
 
-    def finish(self) -> Trial:
+    def finish(self) -> Unfit:
         before = Modes.current()
         outputs = self.run(*self._inputs, enable_io_processing=False)
         if Modes.current() != before:
@@ -157,7 +149,7 @@ class _TrialRun(fx.Interpreter):
             wanted = [x for x in self._inputs if x.requires_grad]
             ones = list(map(torch.ones_like, roots))
             torch.autograd.grad(roots, wanted, ones, allow_unused=True)
-        return Trial(self._unfit, [self._origins[storage_id(x)] for x in outputs])
+        return self._unfit
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op in ("placeholder", "output"):
@@ -172,11 +164,7 @@ class _TrialRun(fx.Interpreter):
         for place in map(self._input_of.get, self._written[n]):
             if place is not None and self._inputs[place].requires_grad:
                 self._unfit.setdefault(n)  # Only autograd itself can rewrite an input's history.
-        if re.search("(batch|instance)_norm", _name(n)):  # Their statistics keep their versions.
-            written += [tensor for tensor in operands if not tensor.requires_grad]
-        origins = [self._origins[storage_id(tensor)] for tensor in operands]
         for tensor in (*written, *_tensors(value)):
-            self._origins[storage_id(tensor)] |= functools.reduce(operator.or_, origins, 0)
             for step in autograd.upstream_first(tensor.grad_fn, self._hooked):
                 step.register_hook(functools.partial(self._check_gradient, n))
         return value

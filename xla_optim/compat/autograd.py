@@ -28,7 +28,7 @@ def after_this_pass(callback: Callable[[], None]) -> None:
 
 def direct_apply(function: Any) -> Any:
     """Its `apply`, less the Python that looks through the arguments for functorch's wrappers."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return super(torch.autograd.Function, function).apply
 
 
 def version(tensor: Tensor) -> int:
@@ -70,10 +70,14 @@ def is_intercepted() -> bool:
     )
 
 
-def saved_tensors(node: Node) -> Iterator[Tensor]:
-    for name in _saved_names(node.__class__):
-        saved = getattr(node, name)
-        yield from filter(torch.is_tensor, saved if isinstance(saved, tuple) else [saved])
+def saved_tensors(node: Node) -> list[Tensor] | None:
+    """None for an in-place op on a view, whose node does not tell."""
+    if node.name().endswith("CopySlices"):
+        return None
+    saved = (getattr(node, name) for name in _saved_names(node.__class__))
+    return [
+        x for each in saved for x in (each if isinstance(each, tuple) else [each]) if x is not None
+    ]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -75,10 +75,6 @@ class Frame:
         """Whether Dynamo has no compiled code for it at all, as after `torch.compiler.reset()`."""
         return self._cache is None
 
-    def is_library_code(self) -> bool:
-        """Whether Dynamo never starts a graph here, as in most of torch."""
-        return bool(trace_rules.check(self.code))
-
     def what_changed(self) -> str:
         """The guard on which the latest compiled code fails."""
         find = getattr(guards, "get_and_maybe_log_recompilation_reasons", None)
@@ -131,6 +127,11 @@ def optimizer(
         vars(callback).update(vars(convert))  # Dynamo finds the back end through these.
         context.callback = callback
     return context  # type: ignore[no-any-return]
+
+
+def is_library_code(code: CodeType) -> bool:
+    """Whether Dynamo never starts a graph here, as in most of torch."""
+    return bool(trace_rules.check(code))
 
 
 def compile_lock() -> contextlib.AbstractContextManager[Any]:

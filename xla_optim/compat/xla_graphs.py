@@ -2,9 +2,10 @@
 
 import contextlib
 import gc
+import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from xla_optim.compat import xla_runtime
 from xla_optim.compat.xla_builder import Computation
 from xla_optim.compat.xla_runtime import bindings, current
+from xla_optim.compat.xla_writes import without_wrappers
 
 # The name of the torch_xla counter that counts the nodes that `call` records.
 REPLAY_COUNTER = "CapturedNode"
@@ -80,28 +82,34 @@ def _as_default(device: torch.device) -> Iterator[None]:
         bindings()._xla_set_default_device(before)
 
 
-def placeholders(examples: Sequence[Tensor]) -> list[Tensor]:
-    """For each example a tensor like it, which becomes a parameter of its own when lowered."""
+def placeholders(
+    forms: Sequence[Any], examples: Sequence[Tensor | None], device: torch.device
+) -> list[Tensor]:
+    """For each shape and dtype a tensor that becomes a parameter of its own when lowered.
+
+    `examples` has live tensors of the first few forms, where there are any.
+    """
     if not hasattr(bindings(), "_xla_create_placeholder_tensor"):
-        return _real_placeholders(examples)
+        return list(_real_placeholders(forms, examples, device))
     from torch_xla.core.xla_builder import create_placeholder_tensor
 
-    return [create_placeholder_tensor(x.shape, x.dtype) for x in examples]
+    return [create_placeholder_tensor(form.shape, form.dtype) for form in forms]
 
 
-def _real_placeholders(examples: Sequence[Tensor]) -> list[Tensor]:
+def _real_placeholders(
+    forms: Sequence[Any], examples: Sequence[Tensor | None], device: torch.device
+) -> Iterator[Tensor]:
     """Before torch_xla 2.7 they need buffers. To spare memory, weights lend their own."""
     bindings()._xla_wait_device_ops([])  # Until then, results have no buffers to ask about.
-    found, lent = [], set()
-    for example in examples:
-        can_lend = example.numel() > 1 and not xla_runtime.is_pending([example])
-        if can_lend and (buffer := bindings()._get_tensors_handle([example])[0]) not in lent:
-            lent.add(buffer)
-            found.append(example.detach().clone())
-        else:
-            zeros = torch.zeros(example.shape, dtype=example.dtype, device="cpu")
-            found.append(xla_runtime.upload(zeros, example.device))
-    return found
+    lent = set()
+    for form, example in itertools.zip_longest(forms, examples):
+        if example is not None and example.numel() > 1 and not xla_runtime.is_pending([example]):
+            (buffer,) = bindings()._get_tensors_handle([example])
+            if buffer not in lent:
+                lent.add(buffer)
+                yield example.detach().clone()
+                continue
+        yield xla_runtime.upload(torch.zeros(form.shape, dtype=form.dtype, device="cpu"), device)
 
 
 def lower(
@@ -129,5 +137,8 @@ def lower(
 
 
 def call(computation: Computation, operands: list[Tensor]) -> list[Tensor]:
+    """Records one node, and returns its results bare."""
     bindings()._xla_increment_counter(REPLAY_COUNTER, 1)
-    return xla_runtime.call("xla::captured", computation, operands)
+    operands = current(operands)
+    with without_wrappers():
+        return list(bindings()._xla_user_computation("xla::captured", operands, computation))

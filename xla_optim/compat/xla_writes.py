@@ -3,8 +3,7 @@
 import functools
 import operator
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -117,30 +116,10 @@ def commit(params: ParamList | None, state: list[Tensor], results: list[Tensor])
         _replace(state, results[count:])
 
 
-def assign(targets: list[Tensor], values: list[Tensor]) -> None:
-    """Overwrites the targets, and leaves their version counters as they are."""
-    commit(None, targets, list(map(torch._from_functional_tensor, values)))
-
-
 def was_written(tensor: Tensor) -> bool:
     """Whether an in-place op has changed its memory, through whichever view."""
     private: Any = torch
     return bool(private._functionalize_has_data_mutation(tensor))
-
-
-def bare_values(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The XLA tensors under the wrappers. An in-place op puts a new one in the old one's place."""
-    deque(map(rebuild_if_stale, tensors), maxlen=0)
-    return list(map(torch._from_functional_tensor, tensors))
-
-
-def with_copies(values: list[Tensor], places: Sequence[int]) -> list[Tensor]:
-    """Bare values, of which those at `places` are now safe from any edit and from donation."""
-    values = list(values)
-    with without_wrappers(), torch._C._AutoDispatchBelowAutograd():
-        for place in places:
-            values[place] = values[place].clone()
-    return values
 
 
 def _replace(targets: list[Tensor], results: list[Tensor]) -> None:

@@ -66,7 +66,7 @@ class Plan:
                     runner.launch(step, prepared)
                     try:
                         runner.commit(step, prepared)
-                    except KeyboardInterrupt:  # Half a commit would leave state behind.
+                    except BaseException:  # Half a commit would leave state behind.
                         runner.commit(step, prepared)
                         raise
         return reports

@@ -16,8 +16,12 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(module, modules.UNCOMPILED_CALL)(*args, **kwargs)
 
 
-def call_block(block: Callable[..., Any], *args: Any) -> Any:
-    return block(*args)
+def call_block(first: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(first, *args, **kwargs)
+
+
+def call_object(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return block(*args, **kwargs)
 
 
 def caller_for(kind: type) -> Callable[..., Any]:

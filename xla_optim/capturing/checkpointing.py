@@ -52,7 +52,15 @@ def _captured(function: Callable[..., Any], strict: bool) -> Callable[..., Any]:
 
     def run(*args: Any) -> Any:
         with capturing_with(strict):
-            return compiler(strict=strict).call(compiled, function, *args)
+            target, keywords = function, {}
+            # These are made anew for each call, and Dynamo would compile again for each of them.
+            if type(target) is functools.partial:
+                target, args, keywords = target.func, (*target.args, *args), target.keywords
+            if isinstance(target, types.MethodType):
+                parts = (target.__self__, target.__func__)
+            else:
+                parts = (target, calls.call_object)
+            return compiler(strict=strict).call(compiled, *parts, *args, **keywords)
 
     if inspect.ismethod(function):
         # torch_xla puts the weights of a method's module behind its optimization barrier.

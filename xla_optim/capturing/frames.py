@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType, MethodType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,13 +17,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from xla_optim.capturing.assumptions import Assumptions
 from xla_optim.capturing.modes import restored_on_error
 from xla_optim.capturing.obstacles import Line, Obstacle, Reporter, lines_of
-from xla_optim.capturing.pieces import CapturedGraph
+from xla_optim.capturing.pieces import CapturedGraph, Usage
 from xla_optim.compat import dynamo
 
 # Room for 64 length buckets, each in training and in evaluation, twice over.
 MAX_VARIANTS = 256
 # So many variants in a row for the same shapes, each soon dropped, show a changing Python value.
 _SHORT_LIVED_VARIANTS, _SHORT_LIFE = 5, 32
+_WASTED_VARIANTS = 32
 # After a failure, so many calls later Dynamo tries again: the cause may be gone.
 _RETRIES = (0, 1, 16, 256, 4096)
 
@@ -56,13 +57,20 @@ class _History:
     """How compiling has gone for one function, or for one module's method."""
 
     # None stands for compiled code that has no operation on tensors.
-    variants: list[weakref.ref[CapturedGraph] | None] = field(default_factory=list)
+    variants: list[Usage | None] = field(default_factory=list)
     calls_since_failure: int = 0
     is_abandoned: bool = False
 
-    def graphs(self) -> list[CapturedGraph | None]:
+    def kept(self) -> list[Usage | None]:
         """Dynamo drops a variant when an object that it was made for is gone."""
-        return [x() if x else None for x in self.variants if x is None or x() is not None]
+        return [usage for usage in self.variants if usage is None or usage.graph()]
+
+    def is_wasteful(self) -> bool:
+        """Whether variants keep being dropped after their first call."""
+        latest = self.variants[-_WASTED_VARIANTS:]
+        return (
+            sum(bool(x and x.calls <= 1 and not x.graph()) for x in latest) > _WASTED_VARIANTS // 2
+        )
 
 
 class _Doubts(threading.local):
@@ -107,29 +115,27 @@ class Compiler:
         if _is_left_to_dynamo(code):
             return frame.leave_to_dynamo()
         history = self._history(code, first)
-        if frame.is_new() and history.variants:
-            history.variants, history.is_abandoned = [], False
+        if frame.is_new() and not history.is_wasteful():
+            history.variants = [x for x in history.variants if x and x.calls <= 1 and not x.graph()]
+            history.is_abandoned = False
         if history.is_abandoned:
             return frame.run_as_python()
         if history.calls_since_failure not in _RETRIES:
             history.calls_since_failure += 1
             return frame.run_as_python()
         with dynamo.compile_lock():
-            graphs = history.graphs()
-            if not _is_unsteady(graphs):
+            kept = history.kept()
+            if not (_is_unsteady(kept) or history.is_wasteful()):
                 return self._compile(frame, history) or frame.run_as_python()
-            if any(graphs):
-                self.reporter.report(_unsteadiness(frame, graphs))
+            if any(history.variants):
+                self.reporter.report(_unsteadiness(frame, kept))
             history.is_abandoned = True
             return frame.run_as_python()
 
     def _history(self, code: CodeType, first: object) -> _History:
-        if isinstance(first, functools.partial):  # A checkpointed block.
-            first = first.func
-        module = first.__self__ if isinstance(first, MethodType) else first
-        key = (code, id(module) if isinstance(module, nn.Module) else 0)
+        key = (code, id(first) if isinstance(first, nn.Module) else 0)
         if key[1] and key not in self._histories:
-            weakref.finalize(module, self._histories.pop, key, None)
+            weakref.finalize(first, self._histories.pop, key, None)
         return self._histories.setdefault(key, _History())
 
     def _compile(self, frame: dynamo.Frame, history: _History) -> Any:
@@ -148,7 +154,7 @@ class Compiler:
         if obstacle:
             self.reporter.report(obstacle)
         if compiled:
-            history.variants.append(self._latest and weakref.ref(self._latest))
+            history.variants.append(self._latest and self._latest.usage)
         history.calls_since_failure = 0 if compiled else history.calls_since_failure + 1
         self._latest = None
         return compiled
@@ -181,7 +187,7 @@ def _is_kept_out(code: CodeType, owner: type | None) -> bool:
     return is_method or file.startswith(f"{_TORCH}optim{os.sep}")
 
 
-def _is_unsteady(variants: list[CapturedGraph | None]) -> bool:
+def _is_unsteady(variants: list[Usage | None]) -> bool:
     latest = variants[-_SHORT_LIVED_VARIANTS:]
     return len(variants) >= MAX_VARIANTS or (
         len(latest) == _SHORT_LIVED_VARIANTS
@@ -190,7 +196,7 @@ def _is_unsteady(variants: list[CapturedGraph | None]) -> bool:
     )
 
 
-def _unsteadiness(frame: dynamo.Frame, variants: list[CapturedGraph | None]) -> Obstacle:
+def _unsteadiness(frame: dynamo.Frame, variants: list[Usage | None]) -> Obstacle:
     stack = [_first_line(frame.code)]
     if len(variants) >= MAX_VARIANTS:
         cause = f"it has been recorded in {MAX_VARIANTS} variants"

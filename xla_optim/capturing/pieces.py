@@ -3,7 +3,9 @@
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
@@ -24,22 +26,30 @@ _INTERCEPTED = Obstacle(
 )
 
 
+@dataclass
+class Usage:
+    """What is remembered of a graph, also once Dynamo has dropped it."""
+
+    input_forms: object
+    graph: weakref.ref["CapturedGraph"]
+    calls: int = 0
+
+
 class CapturedGraph:
     """What our back end makes of one graph."""
 
     def __init__(self, graph: fx.GraphModule, reporter: Reporter) -> None:
-        self.input_forms = screening.input_forms(graph)
-        self.calls = 0
+        self.usage = Usage(screening.input_forms(graph), weakref.ref(self))
         self._reporter = reporter
         unfit = screening.by_kind(graph)
         self._obstacles = [obstacle for obstacle in unfit.values() if obstacle]
         self._run = _split(graph, unfit, reporter)
 
     def run(self, *inputs: Any) -> Sequence[Any]:
-        if not self.calls:
+        if not self.usage.calls:
             for obstacle in self._obstacles:
                 self._reporter.report(obstacle)
-        self.calls += 1
+        self.usage.calls += 1
         return self._run(*inputs)
 
 

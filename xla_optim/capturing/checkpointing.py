@@ -52,7 +52,8 @@ def _captured(function: Callable[..., Any], strict: bool) -> Callable[..., Any]:
 
     def run(*args: Any) -> Any:
         with capturing_with(strict):
-            target, keywords = function, {}
+            target: Any = function
+            keywords = {}
             # These are made anew for each call, and Dynamo would compile again for each of them.
             if type(target) is functools.partial:
                 target, args, keywords = target.func, (*target.args, *args), target.keywords

@@ -135,7 +135,7 @@ def test_a_python_value_that_keeps_changing_is_not_compiled_for_ever():
     outcome, caught, _ = train_captured(counting(), steps=40)
     torch.testing.assert_close(outcome[0], train(model_around(counting()), 40)[0])
     assert caught and all("keeps changing" in str(x.message) for x in caught)
-    assert counters["stats"]["unique_graphs"] - before <= 16
+    assert counters["stats"]["unique_graphs"] - before <= 20  # Five for each of three frames.
 
 
 def test_a_mistake_in_the_shapes_is_the_users_own_error_and_spoils_nothing():

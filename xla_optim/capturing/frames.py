@@ -45,8 +45,8 @@ _READS = re.compile(
 _RAISES = re.compile("TorchRuntimeError|Observed exception|[Rr]aise")
 # Breaks in libraries that divide a graph in two, and leave no operation unrecorded.
 _HARMLESS = re.compile("Logger|copy")
-# Dynamo starts no graph in torch's own modules, but these hold many operations.
-_CONTAINERS = re.compile(r"torch.nn.modules.(container|transformer)\.py")
+# Dynamo starts no graph in torch's own modules, but these are worth one.
+_LARGE_MODULES = re.compile(r"torch.nn.modules.(container|transformer|linear|conv|sparse)\.py")
 # Our wrappers that Dynamo sees through, because they stand aside while it compiles.
 _TRANSPARENT = ("__torch_function__", "captured", "__call__")
 _MOVE_IT_OUT = "Move that code out of the captured call, or capture the modules around it."
@@ -167,8 +167,8 @@ def compiler(*, strict: bool) -> Compiler:
 
 @functools.lru_cache(maxsize=1024)
 def _is_left_to_dynamo(code: CodeType) -> bool:
-    is_container = code.co_name == "forward" and _CONTAINERS.search(code.co_filename)
-    return dynamo.is_library_code(code) and not is_container
+    is_large = code.co_name == "forward" and _LARGE_MODULES.search(code.co_filename)
+    return dynamo.is_library_code(code) and not is_large
 
 
 def _is_ours(code: CodeType) -> bool:

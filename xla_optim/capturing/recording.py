@@ -87,7 +87,7 @@ class Recording:
         given = tuple(sorted(cotangents))
         key, values = (given, Modes.current()), [cotangents[result] for result in given]
         if key not in self._backwards:
-            trace = functools.partial(self._trace_backward, inputs, given, values)
+            trace = functools.partial(self._trace_backward, inputs, given, values, key[1])
             self._backwards[key] = xla_graphs.trace_in_isolation(self.device, trace)
         lowered, places = self._backwards[key]
         grads = map(xla_writes.wrap, lowered([*inputs, *activations, *values]))
@@ -158,18 +158,23 @@ class Recording:
         return list(chosen.values())
 
     def _trace_backward(
-        self, examples: Sequence[Tensor | None], given: Sequence[int], cotangents: Sequence[Tensor]
+        self,
+        examples: Sequence[Tensor | None],
+        given: Sequence[int],
+        cotangents: Sequence[Tensor],
+        modes: Modes,
     ) -> tuple[Lowered, list[int]]:
         forms = [*self.forms, *self.activation_forms, *map(Form.of, cotangents)]
         sources = xla_graphs.placeholders(forms, examples, self.device)
         leaves, inputs = screening.stand_ins(sources[: len(self.forms)], self.forms)
         results = self.retrace(inputs, sources[len(inputs) : -len(given)])
-        grads = torch.autograd.grad(
-            [results[result] for result in given],
-            [leaves[i] for i in self.differentiable],
-            sources[-len(given) :],
-            allow_unused=True,
-        )
+        with modes.applied():
+            grads = torch.autograd.grad(
+                [results[result] for result in given],
+                [leaves[i] for i in self.differentiable],
+                sources[-len(given) :],
+                allow_unused=True,
+            )
         found = {i: x for i, x in zip(self.differentiable, grads, strict=True) if x is not None}
         return self._lower(list(found.values()), sources), list(found)
 

@@ -88,7 +88,9 @@ class ForwardPass:
         self, recording: Recording, inputs: Sequence[Tensor], activations: Sequence[Tensor | None]
     ) -> None:
         self.recording, self.activations = recording, activations
-        hooked = tuple(bool(autograd.hooks_of(inputs[i])) for i in recording.differentiable)
+        hooked = tuple(
+            map(bool, map(autograd.hooks_of, map(inputs.__getitem__, recording.differentiable)))
+        )
         if hooked not in recording.wirings:
             recording.wirings[hooked] = _wire(recording, hooked)
         self.wiring: _Wiring = recording.wirings[hooked]

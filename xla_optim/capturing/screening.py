@@ -97,11 +97,12 @@ def _is_custom_op(target: Any) -> bool:
 def by_trial(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Unfit:
     """Traces forward and backward on copies of real tensors, where a read does no harm."""
 
+    modes, host_seed = Modes.current(), torch.get_rng_state()
+
     def run() -> Unfit:
-        with xla_random.borrowed(inputs[0].device), Modes.current().applied():
+        with xla_random.borrowed(inputs[0].device), modes.applied():
             return _TrialRun(graph, stand_ins(inputs, inputs)[1]).finish()
 
-    host_seed = torch.get_rng_state()
     unfit = xla_graphs.trace_in_isolation(inputs[0].device, run)
     for _ in range(_REPEATS):
         if not any(unfit.values()):

@@ -1,6 +1,7 @@
 """Questions about autograd's graph, and about the backward pass that is running."""
 
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -13,6 +14,8 @@ Node: TypeAlias = Any
 
 _private: Any = torch._C
 
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+hooks_of: Callable[[Tensor], Any] = operator.attrgetter("_backward_hooks")  # Or None.
 current_pass: Callable[[], int] = _private._current_graph_task_id
 keeps_graph: Callable[[], bool] = _private._autograd._get_current_graph_task_keep_graph
 
@@ -29,15 +32,6 @@ def after_this_pass(callback: Callable[[], None]) -> None:
 def direct_apply(function: Any) -> Any:
     """Its `apply`, less the Python that looks through the arguments for functorch's wrappers."""
     return super(torch.autograd.Function, function).apply
-
-
-def version(tensor: Tensor) -> int:
-    return tensor._version
-
-
-def hooks_of(tensor: Tensor) -> Any:
-    """Its gradient hooks, or None."""
-    return tensor._backward_hooks
 
 
 def lasting_hooks_of(result: Tensor) -> dict[int, Any]:

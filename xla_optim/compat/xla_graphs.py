@@ -1,11 +1,12 @@
 """Turns operations traced on placeholders into a computation that one lazy node can call."""
 
-import contextlib
 import gc
 import itertools
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -45,20 +46,34 @@ def matmul_precision() -> str | None:
 def trace_in_isolation(device: torch.device, trace: Callable[[], _T]) -> _T:
     """Calls `trace`, and sees to it that no tensor that it made outlives it by accident.
 
-    Pending work on a placeholder crashes the next sync. The autocast cache, a reference cycle or
-    the frames of an exception could keep some alive.
+    Pending work on a placeholder crashes the next sync. So the trace has a thread of its own, which
+    Ctrl-C does not reach, and which takes its modes, hooks and autocast cache with it when it ends.
     """
-    with _as_default(device):
-        collections = _old_collections()
+    outcome: Future[_T] = Future()
+
+    def run() -> None:
+        if not outcome.set_running_or_notify_cancel():
+            return
+        collections, result, failure = _old_collections(), None, None
         try:
-            return trace()
+            bindings()._xla_set_default_device(str(device))  # Where placeholders are made.
+            # The caller may be autograd's own thread for the device, and is waiting.
+            with torch.autograd.set_multithreading_enabled(False):
+                result = trace()
         except BaseException as error:
-            _clear_frames(error)
-            raise
-        finally:
-            torch.clear_autocast_cache()
-            # A full collection is slow, and needed only if some objects have grown old meanwhile.
-            gc.collect(1 if _old_collections() == collections else 2)
+            _clear_frames(failure := error)
+        torch.clear_autocast_cache()
+        # A full collection is slow, and needed only if some objects have grown old meanwhile.
+        gc.collect(1 if _old_collections() == collections else 2)
+        outcome.set_exception(failure) if failure else outcome.set_result(cast(_T, result))
+
+    try:
+        threading.Thread(target=run, name="xla_optim.capture").start()
+        return outcome.result()
+    except BaseException:
+        if not outcome.cancel():
+            outcome.exception()  # Waits.
+        raise
 
 
 def _old_collections() -> list[int]:
@@ -69,17 +84,6 @@ def _clear_frames(error: BaseException | None) -> None:
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
-
-
-@contextlib.contextmanager
-def _as_default(device: torch.device) -> Iterator[None]:
-    """Placeholders are made on the calling thread's default device."""
-    before = bindings()._xla_get_default_device()
-    try:
-        bindings()._xla_set_default_device(str(device))
-        yield
-    finally:
-        bindings()._xla_set_default_device(before)
 
 
 def placeholders(

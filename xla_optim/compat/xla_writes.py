@@ -90,10 +90,8 @@ def without_wrappers() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE)
 
 
-def wrap(bare: Tensor) -> Tensor:
-    """An ordinary tensor with this value."""
-    wrapped: Tensor = torch._to_functional_tensor(bare)
-    return wrapped
+# An ordinary tensor with the value of a bare one.
+wrap: Callable[[Tensor], Tensor] = torch._to_functional_tensor
 
 
 def record(name: str, computation: Any, inputs: list[Tensor]) -> list[Tensor]:

@@ -1,13 +1,17 @@
 """Several optimizers as one: one update, one norm, one decision to skip and one state dict."""
 
 import functools
-from collections import defaultdict
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xla_optim import options
+from xla_optim.compat import step_hooks
 from xla_optim.conversion import convert
+from xla_optim.engine.family import Family
 from xla_optim.engine.groups import entries
 from xla_optim.optimizer import Optimizer
 from xla_optim.rule import Rule
@@ -75,10 +79,17 @@ class Combined(Optimizer):
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._is_complete = False
         super().__init__(groups, common | shared)
-        self.state = defaultdict(dict)
-        for optimizer in optimizers:
-            self.state.update(optimizer.state)
         self._link()
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, found_inf: Tensor | None = None
+    ) -> Any:
+        for member in self.optimizers:
+            step_hooks.run_own(member, before=True)
+        loss = inspect.unwrap(Optimizer.step)(self, closure, found_inf)  # Ours have run already.
+        for member in self.optimizers:
+            step_hooks.run_own(member, before=False)
+        return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._is_complete:
@@ -90,7 +101,8 @@ class Combined(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._link()
+        if "optimizers" in state:  # `load_state_dict` comes through here too.
+            self._link()
 
     def __getattr__(self, name: str) -> Any:
         """`train` and `eval` exist if a member has them, which is how frameworks decide."""
@@ -100,7 +112,6 @@ class Combined(Optimizer):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _link(self) -> None:
-        """Loading replaces the groups and the state, and the members must follow."""
         stepper = self._xla_optim_stepper
         stepper.members = []
         for member in self.optimizers:
@@ -109,7 +120,8 @@ class Combined(Optimizer):
             stepper.wrapper = stepper.wrapper or own.wrapper
             stepper.state_sharding = stepper.state_sharding or own.state_sharding
             member.param_groups[:] = self.param_groups[start : len(stepper.members)]
-            member.state, own.closed = self.state, _ADD_FIRST
+            own.closed = _ADD_FIRST
+        Family([self, *self.optimizers])
         self._is_complete = True
 
 

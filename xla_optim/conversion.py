@@ -7,7 +7,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from xla_optim import optimizers
+from xla_optim.compat import step_hooks
 from xla_optim.compat.tensors import is_xla
+from xla_optim.engine.family import Family
 from xla_optim.optimizer import Optimizer
 
 _OTHER_LIBRARIES = {
@@ -30,9 +32,8 @@ def equivalent(kind: type) -> Callable[..., Optimizer] | None:
 
 
 def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
-    """Our equivalent of `optimizer`, on the same parameters, with a copy of its groups and state.
-
-    Hooks and LR schedulers stay with the original, so convert first.
+    """Our equivalent of `optimizer`. The two share their groups, their state and their step hooks,
+    so a scheduler that was built on the original keeps acting.
     """
     kind: type = vars(type(optimizer)).get("_xla_optim_replaces") or type(optimizer)
     if isinstance(optimizer, Optimizer) and kind is type(optimizer):
@@ -52,8 +53,10 @@ def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
     converted: Optimizer = ours([dict(group) for group in optimizer.param_groups], **defaults)
     converted.load_state_dict(tree_map_only(torch.Tensor, _copy, optimizer.state_dict()))
     for group, original in zip(converted.param_groups, optimizer.param_groups, strict=True):
-        # Loading copies a tensor `lr`, which whoever holds it expects to stay live.
-        group.update({key: x for key, x in original.items() if isinstance(x, torch.Tensor)})
+        original.update({key: x for key, x in group.items() if key not in original})
+    converted.param_groups = optimizer.param_groups
+    step_hooks.share(optimizer, converted)
+    Family([converted, optimizer])
     return converted
 
 

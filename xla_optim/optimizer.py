@@ -20,6 +20,7 @@ from xla_optim.backends.eager import compiled
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.compat import step_hooks
 from xla_optim.engine import loading
+from xla_optim.engine.family import family_of
 from xla_optim.engine.groups import Recipe, entries
 from xla_optim.engine.stepper import Stepper
 from xla_optim.rule import Rule
@@ -60,7 +61,7 @@ class Optimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` that runs `rule` on the best back end for each parameter.
 
     `defaults` holds the rule's own options. The keyword options, which every optimizer takes,
-    are `foreach`, `fused`, `capturable`, `differentiable`, `maximize`, `state_dtype`,
+    are `foreach`, `fused`, `capturable`, `differentiable`, `per_shard`, `maximize`, `state_dtype`,
     `master_weights`, `rounding`, `max_grad_norm`, `grad_norm_type`, `skip_nonfinite` and
     `ema_decay`.
     """
@@ -71,6 +72,8 @@ class Optimizer(torch.optim.Optimizer):
     # For a class that stands in for another: that class, and the keys of groups that are not ours.
     _xla_optim_replaces: ClassVar[type | None] = None
     _xla_optim_hidden: ClassVar[frozenset[str]] = frozenset()
+    # The options that it takes from the constructor alone, whatever a group says.
+    _xla_optim_ungrouped: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
         rule = _rule_of(self)
@@ -78,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         asked = frozenset(name for name in options.OPT_IN if options.is_set(keywords, name))
         recipe = Recipe(type(self).__name__, rule, merged, asked)
         recipe.rule.check_options(merged)
-        self._xla_optim_stepper = Stepper(recipe)
+        self._xla_optim_stepper = _new_stepper(self, recipe)
         _past_torchs_class(self).__init__(params, merged)
         self._xla_optim_stepper.shared.note_counts(groups_of(self))
 
@@ -116,12 +119,9 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("averaged() needs an optimizer that was built with ema_decay=")
         params = list(dict.fromkeys(entry.param for entry in entries(self.param_groups)))
         pairs = average.averages(params, self.state, counts.read)
-        outer, stepper.refusal = stepper.refusal, "step() inside averaged() would train the average"
-        try:
-            with weights.swapped([param for param, _ in pairs], [value for _, value in pairs]):
-                yield
-        finally:
-            stepper.refusal = outer
+        swapped = weights.swapped([param for param, _ in pairs], [value for _, value in pairs])
+        with weights.reserved(params), swapped:
+            yield
 
     @_assignable_property
     def grad_norm(self) -> Tensor | None:
@@ -164,6 +164,8 @@ class Optimizer(torch.optim.Optimizer):
         param_group.update(names)
 
     def state_dict(self) -> dict[str, Any]:
+        if family := family_of(self):
+            family.reconcile()
         # accelerate swaps a group's parameters, and leaves the state of the old ones behind.
         current = {id(entry.param) for entry in entries(self.param_groups)}
         whole = self.state
@@ -200,7 +202,7 @@ class Optimizer(torch.optim.Optimizer):
             ours = given | {"param_groups": _without_hidden(self, saved)} if saved else given
             loaded = loading.load(stepper, groups_of(self), self.state, ours)
             for group, whole in zip(loaded.groups, saved, strict=True):
-                group.update({key: x for key, x in whole.items() if key in self._xla_optim_hidden})
+                group.update({key: x for key, x in whole.items() if key in _ignored_keys(self)})
             shared.append(loaded.shared)
             # torch installs state as it is under a key that the groups do not list.
             return {"state": loaded.state, "param_groups": loaded.groups}
@@ -232,10 +234,12 @@ class Optimizer(torch.optim.Optimizer):
         own = dict(state.get(_PICKLED, {}))
         # A subclass may have pickled torch's three keys alone.
         is_bare = len(plain) == len(state)
-        (defaults,) = _without_hidden(self, [self.defaults])
+        defaults = _defaults_of(self)
         asked = frozenset(own.pop("asked", defaults.keys() & options.OPT_IN if is_bare else ()))
-        stepper = Stepper(Recipe(type(self).__name__, _rule_of(self), defaults, asked))
+        stepper = _new_stepper(self, Recipe(type(self).__name__, _rule_of(self), defaults, asked))
         stepper.restart(Shared(**own))
+        for saved in () if self._xla_optim_hidden else (self.defaults, *self.param_groups):
+            stepper.recipe.migrate(saved)
         if (skipped := state.get("_skipped")) is not None:  # Format 1.
             stepper.shared.counters[SKIPPED_STEPS] = skipped
         self._xla_optim_stepper = stepper
@@ -257,8 +261,24 @@ def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     return _without_hidden(optimizer, optimizer.param_groups)
 
 
-def _without_hidden(optimizer: Optimizer, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _ignored_keys(optimizer: Optimizer) -> frozenset[str]:
+    return optimizer._xla_optim_hidden | optimizer._xla_optim_ungrouped
+
+
+def _defaults_of(optimizer: Optimizer) -> dict[str, Any]:
     if not (hidden := optimizer._xla_optim_hidden):
+        return optimizer.defaults
+    return {key: x for key, x in optimizer.defaults.items() if key not in hidden}
+
+
+def _new_stepper(optimizer: Optimizer, recipe: Recipe) -> Stepper:
+    stepper = Stepper(recipe)
+    stepper.accepts_shards = optimizer._xla_optim_replaces is not None
+    return stepper
+
+
+def _without_hidden(optimizer: Optimizer, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if not (hidden := _ignored_keys(optimizer)):
         return groups
     return [{key: x for key, x in group.items() if key not in hidden} for group in groups]
 
@@ -287,9 +307,7 @@ def _rule_of(optimizer: Optimizer) -> Rule:
 
 def _stepper(optimizer: Optimizer) -> Stepper:
     stepper = optimizer._xla_optim_stepper
-    (stepper.recipe.defaults,) = _without_hidden(
-        optimizer, [optimizer.defaults]
-    )  # Wrappers replace it.
+    stepper.recipe.defaults = _defaults_of(optimizer)  # Wrappers replace it.
     return stepper
 
 
@@ -306,6 +324,8 @@ def _update(
             value = getattr(optimizer, name)
             given[name] = None if options.same(value, 0) else value  # 0 without any gradient.
     facts = {name: tensor for name, tensor in given.items() if tensor is not None}
+    if family := family_of(optimizer):
+        family.before_step()
     groups = groups_of(optimizer)
     return _stepper(optimizer).step(groups, optimizer.state, facts, compiling=compiling)
 

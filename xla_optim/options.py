@@ -10,7 +10,13 @@ import torch
 
 from xla_optim.transforms import TRANSFORMS
 
-EXECUTION_FLAGS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+EXECUTION_FLAGS = {
+    "foreach": None,
+    "fused": None,
+    "capturable": False,
+    "differentiable": False,
+    "per_shard": False,
+}
 # A group holds one of these only when it is set, so that a plain group equals torch's.
 DEFAULTS: dict[str, Any] = EXECUTION_FLAGS | {
     name: default for kind in TRANSFORMS for name, default in kind.defaults.items()

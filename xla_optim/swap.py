@@ -7,19 +7,29 @@ calling the very class gives an instance of a subclass that is ours.
 import contextlib
 import functools
 import inspect
+import itertools
 import operator
+import re
 import sys
+from collections import defaultdict
 from pathlib import Path
+from types import MethodType
 from typing import Any, SupportsIndex
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from xla_optim import config, optimizers, options, shim, startup
+from xla_optim.compat import step_hooks
 from xla_optim.conversion import equivalent
 from xla_optim.optimizer import Optimizer
+from xla_optim.orphans import warn_of_orphans
 from xla_optim.startup.xla_optim_imports import after_import
 from xla_optim.state import checkpoint
 from xla_optim.state.shared import COUNTERS
+
+# torch puts these into every group, but reads them from the constructor alone.
+_UNGROUPED = {"initial_accumulator_value"}
 
 _stand_ins: dict[type, type["StandIn"]] = {}
 
@@ -44,13 +54,73 @@ def reach_child_processes() -> None:
 class StandIn(Optimizer):
     """Ours, for a program that does not know of us."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not _look_for_orphans.cache_info().currsize:
+            self.register_step_post_hook(_after_step)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A pickle names the program's own class, and so loads without us."""
         if (kind := vars(type(self)).get("_xla_optim_replaces")) is None:  # A script's subclass.
             return super().__reduce_ex__(protocol)
         checkpoint.make_readable(self.state)
         state = torch.optim.Optimizer.__getstate__(self)
+        if kind.__module__.startswith("torch.optim"):  # Its own step takes no mix of dtypes.
+            state["state"] = defaultdict(
+                dict, {p: _as_in_torch(p, x) for p, x in self.state.items()}
+            )
         return operator.methodcaller("__new__", kind), (kind,), state
+
+
+def _as_in_torch(param: Any, entries: Any) -> Any:
+    if getattr(param, "dtype", None) is not torch.float16:
+        return entries
+    return tree_map_only(torch.Tensor, lambda x: x.half() if x.ndim else x, entries)
+
+
+def _after_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _look_for_orphans()
+
+
+_look_for_orphans = functools.cache(warn_of_orphans)
+
+
+class _Step:
+    """Our `step`, or the script's class's own once the script has patched any part of that."""
+
+    def __init__(self, kind: Any, ours: Any) -> None:
+        self._kind, self._ours = kind, ours
+        self._parts = _parts_of_step(kind)
+        self._known: list[Any] = []
+        self._is_patched = False
+
+    def is_patched(self) -> bool:
+        parts = list(itertools.starmap(getattr, self._parts))
+        if parts != self._known:
+            self._known, self._is_patched = parts, any(map(_is_patched, parts))
+        return self._is_patched
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        if optimizer is None:
+            return self._ours
+        if torch.compiler.is_compiling():
+            return functools.partial(self._ours, optimizer)  # Dynamo cannot bind a method.
+        if not self.is_patched():
+            return MethodType(self._ours, optimizer)
+        _say(f"going back to {self._kind.__name__}'s own step, which has been patched")
+        return self._kind.step.__get__(optimizer, owner)
+
+
+def _parts_of_step(kind: Any) -> list[tuple[Any, str]]:
+    """The methods, and the functions of torch.optim, that the class's own step may call."""
+    classes = kind.__mro__[: kind.__mro__.index(torch.optim.Optimizer)]
+    methods = {name for each in classes for name in vars(each) if re.match("_[a-z]", name)}
+    parts = [(kind, name) for name in ("step", *sorted(methods))]
+    for module in {sys.modules[each.__module__] for each in classes}:
+        if module.__name__.startswith("torch.optim."):
+            parts += [(module, name) for name in vars(module)]
+    return [(owner, name) for owner, name in parts if inspect.isfunction(getattr(owner, name))]
 
 
 def _swap(kind: Any) -> None:
@@ -62,7 +132,16 @@ def _swap(kind: Any) -> None:
     hidden = frozenset({*options.DEFAULTS, *ours.rule.extra_options, *COUNTERS} - theirs)
     accepted = {*inspect.signature(ours).parameters, *options.DEFAULTS} - hidden
     bases = (StandIn, ours) if issubclass(ours, kind) else (StandIn, ours, kind)
-    members = {"_xla_optim_replaces": kind, "_xla_optim_hidden": hidden, "__module__": __name__}
+    hooked: Any = Optimizer.profile_hook_step(inspect.unwrap(ours.step))
+    hooked.hooked = True
+    step = _Step(kind, hooked)
+    members = {
+        "_xla_optim_replaces": kind,
+        "_xla_optim_hidden": hidden,
+        "_xla_optim_ungrouped": frozenset(theirs & _UNGROUPED),
+        "step": step,
+        "__module__": __name__,
+    }
     # As a global too, for a script that pickles `type(optimizer)`.
     _stand_ins[kind] = globals()[ours.__name__] = type(ours.__name__, bases, members)
     library = "torch.optim" if issubclass(ours, kind) else "transformers"
@@ -72,10 +151,13 @@ def _swap(kind: Any) -> None:
         if cls is kind and kind in _stand_ins:
             if unknown := sorted(kwargs.keys() - accepted):
                 _say(f"keeping {library}.{kind.__name__}, which was given {unknown[0]}=")
-            elif _is_patched(kind.step) or _is_patched(kind.__init__):
+            elif text := [x for x in options.FLAGS if isinstance(kwargs.get(x), str)]:
+                _say(f"keeping {library}.{kind.__name__}, which was given text for {text[0]}=")
+            elif step.is_patched() or _is_patched(kind.__init__):
                 _say(f"keeping {library}.{kind.__name__}, whose methods have been replaced")
             else:
                 _say(f"using xla_optim.{ours.__name__} in place of {library}.{kind.__name__}")
+                step_hooks.install_on(kind)  # As constructing it would, for a later patch to wrap.
                 cls = _stand_ins[kind]
         return object.__new__(cls)
 
@@ -85,7 +167,7 @@ def _swap(kind: Any) -> None:
 def _is_patched(method: Any) -> bool:
     """Whether code from outside its own library, which ours would leave out, is part of it."""
     home = getattr(method, "__globals__", {}).get("__name__", "")
-    if not home.startswith(("torch.", "transformers.")):
+    if not home.startswith(("torch.", "transformers.", "typing")):
         return True
     return hasattr(method, "__wrapped__") and _is_patched(method.__wrapped__)
 

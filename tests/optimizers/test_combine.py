@@ -1,5 +1,6 @@
 """`xla_optim.combine`."""
 
+import collections
 import copy
 import math
 import pickle
@@ -111,3 +112,68 @@ def test_refusals_change_nothing():
 def test_shard_state_needs_spmd(device):
     with pytest.raises(RuntimeError, match="SPMD"):
         combined(device).shard_state(None, "data")
+
+
+def test_loading_into_a_member_takes_effect(device):
+    source = train(ADAMW.ours(make_params(SHAPES[2:], device)), 3)
+    source.param_groups[0]["lr"] = 0.25
+    ours = train(combined(device), 1)
+    muon_state = snapshot(ours.optimizers[0])["state"]
+    member = ours.optimizers[1]
+    member.load_state_dict(copy.deepcopy(source.state_dict()))
+    assert ours.param_groups[1]["lr"] == 0.25
+    torch.testing.assert_close(snapshot(ours.optimizers[0])["state"], muon_state)
+    with torch.no_grad():
+        for param, value in zip(params_of(member), snapshot(source)["params"], strict=True):
+            param.copy_(value)
+    give_grads(params_of(ours), 3)
+    for param, grad_of in zip(params_of(source), params_of(member), strict=True):
+        param.grad = grad_of.grad
+    ours.step()
+    source.step()
+    sync()
+    torch.testing.assert_close(snapshot(member), snapshot(source))
+    member.state = collections.defaultdict(dict)
+    steps = snapshot(train(ours, 1))["state"]
+    assert [steps[index]["step"] for index in (2, 3)] == [1, 1]
+
+
+@pytest.mark.filterwarnings("error:Detected call of")
+@pytest.mark.parametrize("join", [xla_optim.convert, xla_optim.combine])
+def test_the_schedulers_hooks_and_loading_of_the_original_keep_acting(join):
+    def run(wrap):
+        original, seen = torch.optim.AdamW(make_params(SHAPES), lr=0.1), []
+        schedule = torch.optim.lr_scheduler.LambdaLR(original, lambda step: step / 4)
+        original.register_step_post_hook(lambda *_: seen.append(original.param_groups[0]["lr"]))
+        optimizer = train(wrap(original), 2, after=schedule.step)
+        saved = copy.deepcopy(original.state_dict())
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        train(optimizer, 2, start=2, after=schedule.step)
+        original.load_state_dict(saved)
+        return snapshot(train(optimizer, 2, start=4, after=schedule.step)), seen
+
+    torch.testing.assert_close(run(join), run(lambda optimizer: optimizer))
+
+
+def test_no_relative_steps_inside_averaged():
+    params = make_params(SHAPES)
+    members = [xla_optim.SGD(some, ema_decay=0.5) for some in (params[:2], params[2:])]
+    ours = train(xla_optim.combine(*members), 2)
+    before = snapshot(ours)
+    for outer, inner in ((members[0], ours), (ours, members[1])):
+        with outer.averaged(), pytest.raises(RuntimeError, match="inside averaged"):
+            inner.step()
+    assert_identical(ours, before)
+
+
+def test_schedule_free_modes_and_the_average_nest_or_raise():
+    ours = xla_optim.AdamWScheduleFree(make_params(SHAPES), lr=0.1, ema_decay=0.5)
+    ours.train()
+    before = snapshot(train(ours, 3))
+    with ours.averaged(), pytest.raises(RuntimeError, match="before the block"):
+        ours.eval()
+    ours.eval()
+    with ours.averaged(), pytest.raises(RuntimeError, match="before the block"):
+        ours.train()
+    ours.train()
+    assert_identical(ours, before)

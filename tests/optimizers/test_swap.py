@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import xla_optim
 from xla_optim import config, swap
 
 from support import cases
-from support.training import assert_same, make_params, params_of, sync, train
+from support.training import assert_same, give_grads, make_params, params_of, snapshot, sync, train
 
 pytestmark = pytest.mark.core
 
@@ -111,3 +112,69 @@ def test_copies_keep_a_subclass_and_the_scripts_own_defaults():
     optimizer = torch.optim.SGD([{"params": make_params([(3,)]), **SCRIPTS_OWN}])
     optimizer.defaults.update(SCRIPTS_OWN)
     assert_same(train(copy.deepcopy(optimizer), 2), train(torch.optim.SGD(make_params([(3,)])), 2))
+
+
+def stepped_with_gradient_one(optimizer):
+    (param,) = params_of(optimizer)
+    param.grad = torch.ones(1)
+    optimizer.step()
+    return param.item()
+
+
+def test_a_patch_after_the_constructor_takes_effect(monkeypatch):
+    optimizer, seen = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(1))
+    assert isinstance(optimizer, xla_optim.SGD)
+    step = torch.optim.SGD.step
+    with monkeypatch.context() as patches:
+        patches.setattr(torch.optim.SGD, "step", lambda self: (step(self), step(self)))
+        assert (stepped_with_gradient_one(optimizer), len(seen)) == (-2, 2)
+    with monkeypatch.context() as patches:
+        patches.setattr(sys.modules["torch.optim.sgd"], "sgd", lambda *_, **__: None)
+        assert stepped_with_gradient_one(optimizer) == -2
+    assert stepped_with_gradient_one(optimizer) == -3
+
+
+def test_a_groups_initial_accumulator_is_ignored_as_in_torch(device):
+    group = {
+        "params": [torch.zeros(1).to(device).requires_grad_()],
+        "initial_accumulator_value": 10,
+    }
+    optimizer = torch.optim.Adagrad([group], lr=0.5)
+    assert isinstance(optimizer, xla_optim.Adagrad)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.param_groups[0]["initial_accumulator_value"] == 10
+    (param,) = params_of(optimizer)
+    param.grad = torch.ones(1).to(device)
+    optimizer.step()
+    assert param.item() == pytest.approx(-0.5)
+
+
+def test_slices_are_refused_unless_asked_for_or_the_script_takes_them():
+    def run(kind, **options):
+        params = make_params([(4, 3)])
+        params[0]._is_sharded = True  # As XLA's FSDP marks its shards.
+        return snapshot(train(kind(params, **options), 2))
+
+    with pytest.raises(ValueError, match=r"SPMD.*per_shard=True"):
+        run(xla_optim.Adafactor)
+    results = [run(xla_optim.Adafactor, per_shard=True), run(torch.optim.Adafactor)]
+    swap._stand_ins.clear()
+    torch.testing.assert_close(results, [run(torch.optim.Adafactor)] * 2)
+
+
+def test_a_parameter_with_gradients_and_no_optimizer_is_named():
+    swap._look_for_orphans.cache_clear()
+    model = type("Aaa", (torch.nn.Linear,), {})(2, 2)
+    optimizer = torch.optim.SGD([model.weight])
+    model(torch.ones(2)).sum().backward()
+    with pytest.warns(RuntimeWarning, match=r"Aaa\.bias.* got gradients"):
+        optimizer.step()
+
+
+def test_a_swapped_step_works_under_torch_compile():
+    ours = torch.optim.Adam(make_params([(3,)]))
+    give_grads(params_of(ours), 0)
+    torch.compile(lambda: ours.step(), backend="eager")()
+    swap._stand_ins.clear()
+    assert_same(ours, train(torch.optim.Adam(make_params([(3,)])), 1))

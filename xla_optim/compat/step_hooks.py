@@ -14,6 +14,23 @@ import torch
 _torch_optimizer = importlib.import_module("torch.optim.optimizer")
 
 
+def share(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
+    target._optimizer_step_pre_hooks = source._optimizer_step_pre_hooks
+    target._optimizer_step_post_hooks = source._optimizer_step_post_hooks
+
+
+def install_on(kind: type[torch.optim.Optimizer]) -> None:
+    """Wraps the class's `step` in torch's runner of hooks, as its constructor does."""
+    object.__new__(kind)._patch_step_function()
+
+
+def run_own(optimizer: torch.optim.Optimizer, *, before: bool) -> None:
+    """Runs the hooks of an optimizer whose step another takes for it."""
+    hooks = optimizer._optimizer_step_pre_hooks if before else optimizer._optimizer_step_post_hooks
+    for hook in list(hooks.values()):
+        hook(optimizer, (optimizer,), {})
+
+
 def with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     profiled = torch.optim.Optimizer.profile_hook_step(step)
     everywhere_before = _torch_optimizer._global_optimizer_pre_hooks

@@ -2,7 +2,6 @@
 
 import sys
 import types
-import warnings
 from collections.abc import Sequence
 
 from xla_optim.backends.batch import Batch
@@ -25,7 +24,7 @@ def constructing_wrapper() -> str | None:
     return None
 
 
-def check(owner: str, wrapper: str | None, batches: Sequence[Batch]) -> None:
+def check(owner: str, wrapper: str | None, batches: Sequence[Batch], *, per_shard: bool) -> None:
     for batch in batches:
         marked = any(getattr(m.param, mark, False) for m in batch.members for mark in _FSDP_MARKS)
         split = any(getattr(m.param, "tensor_model_parallel", False) for m in batch.members)
@@ -36,22 +35,20 @@ def check(owner: str, wrapper: str | None, batches: Sequence[Batch]) -> None:
                 "each rank. Clip with your library's own function, and pass step() a found_inf "
                 "that is reduced over all ranks."
             )
-        if not (marked or wrapper):
-            continue
         cause = f"{'FSDP' if marked else 'ZeroRedundancyOptimizer'} gives {owner} only a shard"
-        if batch.program.measures:
+        if (marked or wrapper) and batch.program.measures:
             raise ValueError(
                 f"{cause} of the gradients, so max_grad_norm and skip_nonfinite would decide "
                 "differently on each replica. Clip with the wrapper's own clip_grad_norm_ or "
                 "grad_clipping, and pass step() a found_inf that is reduced over all replicas."
             )
         # torch's own ZeRO shares out whole tensors, which suits any rule.
-        slices = marked or (wrapper or "").startswith("torch_xla.")
-        if slices and not batch.program.elementwise:
-            warnings.warn(
-                f"{cause} of each parameter, so its norms and matrix products are taken per "
-                "shard, and the update differs from unsharded training. SPMD and FSDP2 keep "
-                "whole tensors.",
-                stacklevel=1,
+        is_sliced = marked or split or (wrapper or "").startswith("torch_xla.")
+        is_accepted = per_shard or batch.program.options.get("per_shard")
+        if is_sliced and not (batch.program.elementwise or is_accepted):
+            cause = f"Tensor parallelism gives {owner} only a shard" if split else cause
+            raise ValueError(
+                f"{cause} of each parameter, so it would take its norms and matrix products per "
+                "shard, which is another algorithm. Shard with SPMD or FSDP2, which keep tensors "
+                "whole, or pass per_shard=True to accept that."
             )
-            return

@@ -21,7 +21,7 @@ from xla_optim.engine.plan import Plan
 from xla_optim.engine.tracing import Facts
 from xla_optim.ir.graph import Level
 from xla_optim.ir.settings import Settings
-from xla_optim.state import counts
+from xla_optim.state import counts, weights
 from xla_optim.state.placement import States, store
 from xla_optim.state.shared import Shared
 
@@ -40,7 +40,7 @@ class Stepper:
         self.state_sharding: Any = None
         self.shared = Shared()
         self.reports: dict[str, Tensor] = {}  # The last step's.
-        self.refusal: str | None = None  # Why no step may be taken just now.
+        self.accepts_shards = False  # As the class does that this optimizer stands in for.
         self.wrapper = shards.constructing_wrapper()
         self._readers: list[GroupReader] = []
         self._params: list[Tensor] = []  # Held, so that their ids stay valid.
@@ -103,13 +103,13 @@ class Stepper:
         self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
     ) -> tuple[Plan, Step]:
         """Checks everything, and finds or makes the plan that fits."""
-        if self.refusal:
-            raise RuntimeError(self.refusal)
         for name, tensor in given.items():
             if not (isinstance(tensor, Tensor) and tensor.numel() == 1):
                 raise ValueError(f"{name} must be a tensor with one element, not {tensor!r}")
         options.check_agreement(groups)
         params = self._read_params(groups)
+        if weights.is_reserved(params):
+            raise RuntimeError("step() inside averaged() would train the average")
         read = self.read(groups)
         grads, numbers = list(map(_grad_of, params)), [own.numbers for own in read]
         step = Step(grads, list(map(state.get, params)), numbers)
@@ -191,7 +191,7 @@ class Stepper:
         for batch in batches:
             batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
             batch.state_sharding = self.state_sharding
-        shards.check(owner, self.wrapper, batches)
+        shards.check(owner, self.wrapper, batches, per_shard=self.accepts_shards)
         self._graphs.check_planning(owner, batches)
         store(batches, read, state, for_step=True)
         return rounds

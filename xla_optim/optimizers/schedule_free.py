@@ -105,6 +105,10 @@ def _switch(optimizer: Optimizer, *, to_training: bool) -> None:
     groups = [group for group in optimizer.param_groups if group["train_mode"] != to_training]
     if not groups:
         return
+    if weights.is_reserved([param for group in groups for param in group["params"]]):
+        raise RuntimeError(
+            "train() or eval() inside averaged() would lose the weights. Call it before the block."
+        )
     state = optimizer.state
     found = {p: g["betas"][0] for g in groups for p in g["params"] if "z" in state.get(p, ())}
     steps = counts.read([state[param]["step"] for param in found])

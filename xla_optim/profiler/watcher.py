@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from xla_optim.compat import xla_runtime
+from xla_optim.orphans import warn_of_orphans
 from xla_optim.profiler import remedies
 from xla_optim.profiler.closures import Closure, StepArguments, around_closure
 from xla_optim.profiler.counters import Meter, trains_on_xla, xla_metrics
@@ -102,6 +103,8 @@ class _Watch:
             return None  # Watched twice, or a subclass that calls its base's `step()`.
         self._stepping = False
         self._steps += 1
+        if self._steps == 1:
+            warn_of_orphans()
         self._collect()
         self._meter = None
         if self._found:

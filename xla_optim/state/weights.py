@@ -1,7 +1,7 @@
 """Puts other values into the parameters for a while."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +22,23 @@ def copies(params: Sequence[Tensor]) -> list[Tensor]:
     _settle(params)
     with torch.inference_mode(False):
         return [platform_of(param.device).duplicate(param.detach()) for param in params]
+
+
+# By id, the parameters of each open `averaged()` block, whichever optimizers they belong to.
+_reserved: list[set[int]] = []
+
+
+@contextlib.contextmanager
+def reserved(params: Iterable[Tensor]) -> Iterator[None]:
+    _reserved.append(ids := set(map(id, params)))
+    try:
+        yield
+    finally:
+        _reserved.remove(ids)
+
+
+def is_reserved(params: Sequence[Tensor]) -> bool:
+    return any(not ids.isdisjoint(map(id, params)) for ids in _reserved)
 
 
 @contextlib.contextmanager

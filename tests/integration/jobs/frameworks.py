@@ -102,6 +102,33 @@ def accelerate():
         return weights(model)
 
     compare(run)
+    tied_head()
+
+
+def tied_head():
+    """The recipe in docs/frameworks.md, and the mistake that it avoids."""
+    import pytest
+    import transformers
+    from accelerate import Accelerator
+
+    accelerator = Accelerator()
+    config = transformers.GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    tokens = torch.arange(4).view(1, 4).to(accelerator.device)
+
+    def one_step(model):
+        model, optimizer = accelerator.prepare(model, xla_optim.AdamW(model.parameters()))
+        xla_optim.watch(optimizer.optimizer)
+        before = model.lm_head.weight.detach().cpu()
+        accelerator.backward(model(tokens, labels=tokens).loss)
+        optimizer.step()
+        sync()
+        return not torch.equal(model.lm_head.weight.cpu(), before)
+
+    model = transformers.GPT2LMHeadModel(config).to(accelerator.device)
+    model.tie_weights()
+    assert one_step(model)
+    with pytest.warns(RuntimeWarning, match=r"GPT2LMHeadModel\.lm_head\.weight got gradients"):
+        assert not one_step(transformers.GPT2LMHeadModel(config))
 
 
 def lightning():

@@ -76,8 +76,10 @@ def main(_):
             with pytest.raises(ValueError, match="only a shard of the gradients"):
                 run(wrap(xla_optim.AdamW, new_model(), **options), range(1))
             sync()
-        with pytest.warns(UserWarning, match="taken per shard"):
+        with pytest.raises(ValueError, match=r"SPMD.*per_shard=True"):
             run(wrap(xla_optim.LAMB, new_model()), range(1))
+        sync()
+        run(wrap(xla_optim.LAMB, new_model(), per_shard=True), range(1))
     print("passed")
 
 

@@ -22,8 +22,13 @@ class Hyper:
     training_dtype: torch.dtype
     """The dtype whose training this follows: the parameter's, or float32 with a remedy for it."""
 
-    def __init__(self, options: Mapping[str, Any], training_dtype: torch.dtype) -> None:
-        self.training_dtype = training_dtype
+    state_noise: float
+    """The epsilon of the state's dtype if the state is rounded stochastically, and otherwise 0."""
+
+    def __init__(
+        self, options: Mapping[str, Any], training_dtype: torch.dtype, state_noise: float = 0.0
+    ) -> None:
+        self.training_dtype, self.state_noise = training_dtype, state_noise
         self._untraceable = [key for key, x in options.items() if x is Marker.UNTRACEABLE]
         self.__dict__.update({key: x for key, x in options.items() if key not in self._untraceable})
 
@@ -34,7 +39,7 @@ class Hyper:
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_untraceable", ()):
             raise TypeError(f"Option {name!r} must be a number, a flag or a tuple of those")
-        hidden = ("_", "training_dtype")
+        hidden = ("_", "training_dtype", "state_noise")
         known = ", ".join(sorted(key for key in self.__dict__ if not key.startswith(hidden)))
         raise AttributeError(f"The optimizer has no option {name!r}. It has: {known}")
 
@@ -58,7 +63,7 @@ class Rule:
     """Tensors to keep in float32 for 16-bit parameters, and numbers to keep in float64."""
 
     divides_by_state: ClassVar[bool] = True
-    """Whether state that underflows to zero gives a huge step, so that float16 needs a warning."""
+    """Whether state that underflows to zero gives a huge step, so that float16 is refused."""
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         """A parameter's state before its first step: tensors, floats and integer counters."""

@@ -15,16 +15,56 @@ from support.training import sync
 pytestmark = pytest.mark.core
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("name", sorted(xla_optim.optimizers.BY_NAME))
+def test_float16_state_is_refused_where_a_rule_divides_by_it(name):
+    kind, params = getattr(xla_optim, name), [torch.zeros(2, 2, requires_grad=True)]
+    if name in ("SGD", "ASGD", "Rprop", "Lion", "Muon"):
+        assert kind(params, state_dtype=torch.float16).defaults["state_dtype"] is torch.float16
+    else:
+        with pytest.raises(ValueError, match="divides by its state"):
+            kind(params, state_dtype=torch.float16)
+
+
+def test_float16_state_is_refused_later_too_and_nothing_changes():
+    params = [torch.zeros(4, requires_grad=True)]
+    optimizer = run(xla_optim.Adam(params))
+    with pytest.raises(ValueError, match="group 1"):
+        optimizer.add_param_group({"params": [torch.zeros(4)], "state_dtype": torch.float16})
+    (group,) = optimizer.param_groups
+    group["state_dtype"] = torch.float16
+    with pytest.raises(ValueError, match="group 0"):
+        run(optimizer)
+    assert_filled(params, -1e-3)
+    assert optimizer.state[params[0]]["exp_avg_sq"].dtype is torch.float32
+
+
+@not_on_aten
 @pytest.mark.parametrize(
-    ("dtype", "options"),
-    [(torch.float32, {"state_dtype": torch.float16}), (torch.float16, {})],
-    ids=["state_dtype", "parameters"],
+    "options",
+    [{}, {"rounding": "kahan"}, {"rounding": "stochastic"}],
+    ids=["default", "kahan", "stochastic"],
 )
-def test_float16_second_moments_warn_at_construction(name, dtype, options, device):
-    params = [torch.zeros(4, dtype=dtype).to(device).requires_grad_()]
-    with pytest.warns(UserWarning, match="bfloat16"):
-        getattr(xla_optim, name)(params, **options)
+@pytest.mark.filterwarnings("error:.*float16")
+def test_float16_parameters_survive_small_gradients(options, where):
+    params, wide = where.zeros(dtype=torch.float16), torch.zeros((), requires_grad=True)
+    for optimizer in (xla_optim.Adam(params, **options), torch.optim.Adam([wide])):
+        run(run(optimizer, 5, grad=1e-3), 5, grad=0.0)
+    assert wide.item() == pytest.approx(-0.0084, abs=1e-4)
+    assert_filled(params, wide.item(), rel=5e-3)
+
+
+@not_on_aten
+def test_float16_parameters_survive_a_large_momentum(where):
+    params = where.zeros(dtype=torch.float16)
+    run(xla_optim.SGD(params, lr=1e-4, momentum=0.9), 2, grad=4e4)
+    assert_filled(params, -4 * (1 + 1.9), rel=1e-3)
+
+
+@not_on_aten
+def test_kahan_keeps_updates_below_the_range_of_float16(where):
+    params = where.zeros(dtype=torch.float16)
+    run(xla_optim.SGD(params, lr=2.0**-27, rounding="kahan"), 16)
+    assert_filled(params, -(2.0**-23))
 
 
 @not_on_aten

@@ -14,6 +14,8 @@ XLA_MARKS = [pytest.mark.xla, pytest.mark.core]
 
 def supports(backend, case, dtype):
     if backend == "aten":
+        if dtype is torch.float16:  # Its state is float32, and ATen takes one dtype.
+            return False
         sgd = case.name == "SGD" and dtype.itemsize > 2 and "dampening" not in case.options
         return sgd or case.name in ("Adam", "AdamW", "Adagrad")
     return backend != "kernel" or case.elementwise
@@ -78,7 +80,8 @@ def test_narrow_dtypes_compute_in_float32(case, backend, dtype, monkeypatch):
                     if value is not None:
                         value.copy_(actual["state"][index][key])
     assert backends_of(ours) == {backend}
-    assert {x.dtype for x in actual["state"].get(0, {}).values() if x.ndim} <= {dtype}
+    kept = torch.float32 if dtype is torch.float16 else dtype
+    assert {x.dtype for x in actual["state"].get(0, {}).values() if x.ndim} <= {kept}
 
 
 @cases.over(cases.ALL)

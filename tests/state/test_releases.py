@@ -1,6 +1,7 @@
 """Holds this commit to the pickles and the public surface of every release."""
 
 import ast
+import io
 import json
 import pickle
 from pathlib import Path
@@ -11,9 +12,9 @@ import torch
 import xla_optim
 from xla_optim.combination import Combined
 
-from support import releases, surface
+from support import narrow_releases, releases, surface
 from support.own_rule import Damped
-from support.training import assert_same, make_params, params_of, train
+from support.training import assert_same, make_params, params_of, snapshot, to_device, train
 
 pytestmark = pytest.mark.core
 
@@ -25,6 +26,10 @@ PICKLES = [
     )
     for version in VERSIONS
     for (device, name), saved in releases.read_pickles(FIXTURES / f"{version}.pickles.xz").items()
+]
+NARROW = [
+    pytest.param(*key, saved, id="-".join(key), marks=[pytest.mark.xla] * (key[0] == "xla"))
+    for key, saved in releases.read_pickles(FIXTURES / "0.2.0.narrow.xz").items()
 ]
 
 
@@ -57,6 +62,50 @@ def test_pickled_optimizer_opens_whole_and_continues(device, saved):
     if saved["skipped_steps"]:
         releases.step_on_nan(optimizer)
         assert int(optimizer.skipped_steps) == saved["skipped_steps"] + 1
+
+
+@pytest.mark.parametrize("form", ["checkpoint", "pickle"])
+@pytest.mark.parametrize(("device", "name", "saved"), NARROW)
+def test_narrow_state_opens_whole_and_continues(device, name, saved, form):
+    checkpoint = torch.load(io.BytesIO(saved["checkpoint"]), weights_only=True)
+    if form == "pickle":
+        optimizer = pickle.loads(saved["pickle"])
+    else:
+        params = [to_device(x, device).requires_grad_() for x in saved["saved"]["params"]]
+        optimizer = narrow_releases.build(name, params)
+        optimizer.load_state_dict(checkpoint)
+    is_migrated = name.startswith("asked-float16") and not name.endswith("undivided")
+    migrated = {"state_dtype": torch.float32} if is_migrated else {}
+    groups = optimizer.state_dict()["param_groups"]
+    for group, old in zip(groups, checkpoint["param_groups"], strict=True):
+        assert group.items() >= (old | migrated).items()
+
+    def stored_part(expected):
+        """Without the count for the noise, where only one of the two needs it."""
+        found = snapshot(optimizer)
+        for index, entry in found["state"].items():
+            if "rounding_step" not in expected["state"][index]:
+                entry.pop("rounding_step", None)
+        return found
+
+    assert_same(stored_part(saved["saved"]), saved["saved"], rtol=0, atol=0, check_dtype=False)
+
+    train(optimizer, 3, start=3)
+    kept = groups[0].get("state_dtype", torch.float32)
+    found, expected = snapshot(optimizer), saved["continued"]
+    rtol = max(1e-5, torch.finfo(found["params"][0].dtype).eps)
+    torch.testing.assert_close(found["params"], expected["params"], rtol=rtol, atol=2e-4)
+    # The release rounded its state to nearest on each of the three steps.
+    eps = torch.finfo(torch.bfloat16 if "bfloat16" in name else torch.float16).eps
+    for index, entry in expected["state"].items():
+        for key in entry.keys() - {"rounding_step", "kahan_compensation"}:
+            new, old = found["state"][index][key], entry[key].float()
+            assert not old.ndim or new.dtype is kept
+            atol = 3 * eps * old.abs().max().item()
+            torch.testing.assert_close(new.float(), old, rtol=0, atol=atol)
+    if form == "pickle" and not name.endswith("combined"):
+        optimizer.add_param_group({"params": make_params([(2, 2)], device)})
+        assert optimizer.param_groups[1].get("state_dtype", torch.float32) is kept
 
 
 @pytest.mark.parametrize("version", VERSIONS)

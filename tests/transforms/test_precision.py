@@ -166,6 +166,57 @@ def test_state_dtype(param_dtype, state_dtype, where):
     assert len(backends_of(optimizer)) == 1
 
 
+def test_a_narrow_average_keeps_moving(where):
+    (param,) = ones(where, size=1024, dtype=torch.float32)
+    optimizer = xla_optim.Adam([param], state_dtype=torch.bfloat16)
+    risen = 1 - 0.999**1000
+    fallen = risen * 0.999**2000 + 0.01**2 * (1 - 0.999**2000)
+    for steps, gradient, expected in ((1000, 1.0, risen), (2000, 0.01, fallen)):
+        average = push(optimizer, steps, gradient).state[param]["exp_avg_sq"].cpu()
+        assert average.dtype is torch.bfloat16
+        assert average.float().mean().item() == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype", "options"),
+    [
+        (torch.float32, torch.float16, {}),
+        (torch.bfloat16, torch.bfloat16, {}),
+        (torch.float16, torch.bfloat16, {"master_weights": True}),
+        (torch.float64, torch.float32, {}),
+        (torch.float64, torch.bfloat16, {}),
+        (torch.float64, torch.float16, {}),
+    ],
+    ids=str,
+)
+def test_state_that_is_asked_to_be_narrow_is_unbiased(dtype, state_dtype, options, where):
+    """Each buffer is a quarter of the way from -1 to a neighbour, first above and then below."""
+    (param,) = ones(where, size=2**14, dtype=dtype)
+    eps = torch.finfo(state_dtype).eps
+    for gap in (eps / 2, -eps):
+        optimizer = xla_optim.SGD([param], momentum=1.0, state_dtype=state_dtype, **options)
+        push(push(optimizer, 1, -1.0), 1, gap / 4)
+        moved = (optimizer.state[param]["momentum_buffer"].cpu().double() + 1) / gap
+        assert set(moved.tolist()) == {0, 1}
+        assert moved.mean().item() == pytest.approx(0.25, abs=0.012)
+
+
+def test_noise_does_not_make_a_centered_variance_negative():
+    (param,) = ones("cpu", dtype=torch.float32)
+    options = {"lr": 1e-3, "alpha": 0.9, "centered": True, "foreach": True}
+    optimizer = push(xla_optim.RMSprop([param], state_dtype=torch.bfloat16, **options), 100, 0.7)
+    before = param.detach().clone()
+    steps = before - params_of(push(optimizer, 1, 0.7))[0]
+    assert steps.min() > 0
+    assert steps.max() < 1.05e-3 / torch.finfo(torch.bfloat16).eps ** 0.5
+
+
+def test_float16_parameters_without_state_need_no_transform():
+    optimizer = push(xla_optim.SGD(ones("cpu", dtype=torch.float16), lr=0.5, foreach=True), 1)
+    (batch,) = optimizer._xla_optim_stepper.plan.batches
+    assert batch.program.transforms == ()
+
+
 @over_modes
 def test_float32_parameters_pay_nothing(mode):
     ours = train(xla_optim.Adam(make_params(cases.SHAPES), **mode), 2)

@@ -14,7 +14,7 @@ from xla_optim import options
 from xla_optim.ir import settings
 from xla_optim.ir.settings import Settings
 from xla_optim.rule import Rule
-from xla_optim.transforms.precision import keeps_float16_state
+from xla_optim.transforms.precision import underflows
 
 Groups: TypeAlias = Sequence[dict[str, Any]]
 
@@ -53,15 +53,21 @@ class Recipe:
     def check_group(self, group: dict[str, Any], index: int) -> None:
         options.check_group({**self.rule.extra_options, **self.defaults}, group, index, self.asked)
         self.rule.check_group({**self.rule.extra_options, **self.defaults, **group})
+        if underflows({**self.defaults, **group}, self.rule):
+            raise ValueError(
+                f"{self.owner} divides by its state, so group {index} cannot have "
+                "state_dtype=torch.float16: the square of a gradient below 0.0002 would be zero, "
+                "and the step huge. Pass torch.bfloat16, which takes the same memory, or leave "
+                "state_dtype unset."
+            )
         for key, advice in self.rule.foreign_options.items():
             if key in group and key not in self.defaults:
                 self.warn_once(f"{self.owner} ignores {key!r} in a parameter group. {advice}")
-        if keeps_float16_state(group, divides_by_it=self.rule.divides_by_state):
-            self.warn_once(
-                f"{self.owner} would keep float16 state, which underflows: the square of a "
-                "gradient below 0.0002 is zero, and dividing by it gives a huge step. Pass "
-                "state_dtype=torch.bfloat16, which takes the same memory, or torch.float32."
-            )
+
+    def migrate(self, saved: dict[str, Any]) -> None:
+        """Mends a stored group, or stored defaults, that earlier releases took and this refuses."""
+        if underflows(saved, self.rule):
+            saved["state_dtype"] = torch.float32  # It holds every float16, and bfloat16 does not.
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -64,6 +64,7 @@ def _merge(
     # A key of the shared state is the script's own if its live group has it without the feature.
     ignored = (*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own))
     merged = known | {name: value for name, value in saved.items() if name not in ignored}
+    recipe.migrate(merged)
     recipe.check_group({**merged, "params": own["params"]}, index)
     # The constructor's checks, which torch applies to neither groups nor schedulers.
     values = {**recipe.defaults, **merged}

@@ -25,7 +25,7 @@ from xla_optim.ir.primitives import Op
 from xla_optim.ir.program import Phase, Program
 from xla_optim.rule import Hyper, NewState, Rule, State
 from xla_optim.transforms import TRANSFORMS
-from xla_optim.transforms.base import Inner, Result, Trace
+from xla_optim.transforms.base import Inner, Result, Trace, Transform
 
 _lock = threading.Lock()  # Replica threads must share one program to share one compile.
 
@@ -75,14 +75,13 @@ def _record(request: Request, dims: Dims) -> Program:
     features = {**options.DEFAULTS, **symbols}
     for name in options.OPT_IN:
         features[name] = symbols.get(options.opted_in(name), options.DEFAULTS[name])
-    trace = Trace(
-        features, *request.facts, dtype, grad, index, dtype, bool(request.rule.wide_state)
-    )
-    applied = [kind for kind in TRANSFORMS if kind.applies(trace)]
+    trace = Trace(features, *request.facts, dtype, grad, index, dtype)
+    applied: list[Transform] = []
     wrapped: Inner
     wrapped = core = _Core(request.rule, symbols, trace)
-    for kind in reversed(applied):
-        wrapped = kind(wrapped, trace)
+    for kind in reversed(TRANSFORMS):
+        if kind.applies(trace):
+            applied.insert(0, wrapped := kind(wrapped, trace))
 
     initial = {key: as_node(value) for key, value in wrapped.init(param).items()}
     for_host = passes.expand((Op.LERP, Op.SIGN), (Level.HOST, Level.DEVICE))
@@ -105,7 +104,7 @@ def _record(request: Request, dims: Dims) -> Program:
     written += [] if trace.new_grad is None else [trace.new_grad]
     program = Program(
         rule=request.rule,
-        transforms=tuple(kind.__name__ for kind in applied),
+        transforms=tuple(type(each).__name__ for each in applied if not each.is_idle()),
         structure=request.structure,
         options=symbols,
         param_dtype=dtype,
@@ -155,7 +154,7 @@ class _Core:
         return _like(param, new_param, f"{name}: the parameter"), checked
 
     def _hyper(self) -> Hyper:
-        return Hyper(self._symbols, self._trace.effective_dtype)
+        return Hyper(self._symbols, self._trace.effective_dtype, self._trace.state_noise)
 
 
 def _like(old: Value, operand: Operand, subject: str) -> Value:

@@ -35,6 +35,8 @@ class RMSpropRule(Rule):
         if hyper.centered:
             mean = new["grad_avg"] = ops.lerp(state["grad_avg"], grad, 1 - hyper.alpha)
             variance = variance - mean * mean
+            if hyper.state_noise:  # Rounding could take the difference to zero, or below it.
+                variance = ops.maximum(variance, hyper.state_noise * new["square_avg"])
         direction = grad / (ops.sqrt(variance) + hyper.eps)
         if hyper.has_used("momentum"):
             active, old = hyper.momentum > 0, state["momentum_buffer"]

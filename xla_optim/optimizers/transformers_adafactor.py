@@ -21,7 +21,6 @@ _LARGEST_RELATIVE_STEP, _WARM_UP_RATE = 1e-2, 1e-6
 class TransformersAdafactorRule(Rule):
     static = ("scale_parameter", "relative_step", "warmup_init")
     wide_state = ("exp_avg", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "RMS")
-    divides_by_state = False  # It does, but its state is float32.
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         state: dict[str, Value | float] = {"step": 0}

@@ -25,7 +25,7 @@ class Trace:
     raw_grad: Value  # As it is in memory.
     index: Value
     effective_dtype: torch.dtype  # The dtype whose training these options follow.
-    has_wide_state: bool  # Whether the rule wants some state wider than the parameter.
+    state_noise: float = 0.0  # The epsilon of state that is rounded stochastically.
     storage: dict[str, torch.dtype] = field(default_factory=dict)
     reports: dict[str, Value] = field(default_factory=dict)
     hints: dict[str, Value] = field(default_factory=dict)
@@ -39,6 +39,13 @@ class Trace:
     @property
     def is_narrow(self) -> bool:
         return self.param_dtype is not self.dtype
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        """Of the rule's tensors. Averages of gradients leave the range of float16 at both ends."""
+        is_wide = self.options["master_weights"] or self.param_dtype is torch.float16
+        asked: torch.dtype | None = self.options["state_dtype"]
+        return asked or (self.dtype if is_wide else self.param_dtype)
 
     def fact(self, name: str, kind: Kind = Kind.FLOAT) -> Value:
         """A number that is given for this step, or one of the whole optimizer's counters."""
@@ -79,6 +86,10 @@ class Transform:
     @classmethod
     def applies(cls, trace: Trace) -> bool:
         raise NotImplementedError
+
+    def is_idle(self) -> bool:
+        """Whether `init` has shown that it changes nothing, so that no back end need decline it."""
+        return False
 
     def init(self, param: Value) -> NewState:
         return self.inner.init(param)

@@ -6,7 +6,7 @@ import torch
 
 from xla_optim import ops
 from xla_optim.ir.graph import Value, is_tensor, round_to
-from xla_optim.rule import NewState, State
+from xla_optim.rule import NewState, Rule, State
 from xla_optim.transforms.base import Group, Inner, Result, Trace, Transform
 
 MASTER = "master_weight"
@@ -30,17 +30,18 @@ class Precision(Transform):
 
     @classmethod
     def applies(cls, trace: Trace) -> bool:
-        has_master = trace.options["master_weights"] and trace.is_narrow
-        dtype = trace.options["state_dtype"]
         return (
-            bool(has_master)
-            or dtype not in (None, trace.param_dtype)
-            or (bool(dtype) and trace.has_wide_state)
+            bool(trace.options["master_weights"] and trace.is_narrow)
+            or trace.options["state_dtype"] is not None
+            or trace.state_dtype is not trace.param_dtype
         )
+
+    def is_idle(self) -> bool:
+        return set(self.trace.storage.values()) <= {self.trace.param_dtype}
 
     def init(self, param: Value) -> NewState:
         state = dict(self.inner.init(param))
-        dtype = self.trace.options["state_dtype"] or torch.float32
+        dtype = self.trace.state_dtype
         self.trace.storage.update({key: dtype for key, x in state.items() if is_tensor(x)})
         if not self._has_master:
             return state
@@ -58,8 +59,6 @@ class Precision(Transform):
         return exact, {**new, MASTER: exact}
 
 
-def keeps_float16_state(group: Group, *, divides_by_it: bool) -> bool:
-    if state_dtype := group.get("state_dtype"):
-        return state_dtype is torch.float16
-    has_float16 = any(param.dtype is torch.float16 for param in group["params"])
-    return divides_by_it and has_float16 and not group.get("master_weights")
+def underflows(group: Group, rule: Rule) -> bool:
+    """Whether the group asks for float16 state that the rule divides by."""
+    return rule.divides_by_state and group.get("state_dtype") is torch.float16

@@ -12,7 +12,7 @@ PACKAGE = Path(xla_optim.__file__).parent
 # A module imports only from its own layer and from those before it.
 LAYERS = [
     "config startup",
-    "build_cache",
+    "build_cache orphans",
     "compat shim",
     "ir",
     "ops rule",

@@ -10,7 +10,7 @@ JOBS = Path(__file__).parent / "jobs"
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("job", ["training", "checkpoints", "sharded_state"])
+@pytest.mark.parametrize("job", ["training", "checkpoints", "sharded_state", "host_memory"])
 def test_spmd(job, tmp_path):
     env = {"CPU_NUM_DEVICES": "4"} | QUICK_COMPILE
     output = run_python("-m", "support.offline", JOBS / "spmd.py", job, tmp_path, env=env)

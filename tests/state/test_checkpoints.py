@@ -10,6 +10,7 @@ import torch
 import xla_optim
 
 from support import cases, releases
+from support.host_memory import assert_state_is_not_built_up
 from support.training import (
     assert_identical,
     assert_same,
@@ -80,6 +81,48 @@ def test_both_ways_with_torch(case, route, device, tmp_path):
     ours = train(hand_over(first, case.ours(make_params(case.shapes, device)), "in"), 2, start=2)
     last = train(hand_over(ours, case.reference(make_params(case.shapes)), "out"), 2, start=4)
     assert_same(last, train(case.reference(make_params(case.shapes)), 6), **case.tolerance)
+
+
+@pytest.mark.core
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_what_a_new_optimizer_lacks_is_loaded_in_place(device, tmp_path):
+    def build():
+        return xla_optim.SGD(make_params(cases.MATRICES, device), lr=0.1, momentum=0.9)
+
+    source, target = train(build(), 1), build()
+    source.param_groups[0]["momentum"] = 0.0
+    for _ in range(2):
+        source.step(found_inf=to_device(torch.ones(()), device))
+        sync()
+    target.load_state_dict(save_distributed(source, target, tmp_path))
+    assert target.skipped_steps.item() == 2
+    assert target.state_dict()["param_groups"] == source.state_dict()["param_groups"]
+
+
+@pytest.mark.xla
+@pytest.mark.core
+def test_xm_save_of_state_that_is_held_across_steps(tmp_path):
+    options = {"lr": 0.1, "skip_nonfinite": True}  # The counts are packed too.
+    ours = xla_optim.Adam(make_params(cases.SHAPES, "xla"), **options)
+    reference = torch.optim.Adam(make_params(cases.SHAPES), lr=0.1)
+    held = train(ours, 1).state_dict()["state"]
+    live = dict(enumerate(ours.state[param] for param in params_of(ours)))
+    train(reference, 1)
+    for step, state in enumerate([held, live, held], 1):
+        give_grads(params_of(ours), step)
+        ours.step()
+        if step < 3:
+            sync()
+        expected = train(reference, 1, start=step).state_dict()["state"]
+        torch.testing.assert_close(save_with_xm(state, tmp_path / "saved.pt"), expected)
+    assert_same(train(ours, 1, start=4), train(reference, 1, start=4))
+
+
+@pytest.mark.xla
+@pytest.mark.core
+def test_state_goes_to_the_device_tensor_by_tensor():
+    shapes = [(160, 128)] * 4
+    assert_state_is_not_built_up(lambda x: xla_optim.AdamW(make_params(shapes, "xla", x)), shapes)
 
 
 def with_integer_steps(saved, device):

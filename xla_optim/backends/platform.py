@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch
+from xla_optim.compat import checkpoint_planners
 from xla_optim.compat.tensors import as_real, is_plain, storage_id
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Node, schedule
@@ -19,6 +20,7 @@ from xla_optim.ir.primitives import Combine, Op
 from xla_optim.ir.program import Program
 
 Span = tuple[object, int, int]  # The memory that a tensor lies in, and from where to where.
+Axes = tuple[int | None, ...] | None  # Which of the parameter's dimensions each of a state's is.
 WHOLE = (0, 2**63)
 
 
@@ -68,15 +70,22 @@ class Platform:
         """The parameter, where drafts are made."""
         return param.detach()
 
-    def as_draft(self, tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
-        """`tensor` itself if a step can use it."""
-        return tensor.to(param.device, dtype)
+    def draft_with(self, values: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
+        """Laid out as any new state is, whatever strides an expression gave the values."""
+        return self.new_draft(param, values.shape, 0, dtype).copy_(values)
 
     def sharding_over(self, mesh: Any, axis: Any) -> Any:
         raise RuntimeError("shard_state needs parameters on XLA, under torch_xla's SPMD mode")
 
-    def place(self, draft: Tensor, param: Tensor, sharding: Any) -> Tensor:
-        return draft
+    def may_pack(self, batch: Batch, param: Tensor) -> bool:
+        """Whether its drafts should wait for the back end, which may store several as one."""
+        return False
+
+    def place(
+        self, draft: Tensor, param: Tensor, dtype: torch.dtype, sharding: Any, axes: Axes = None
+    ) -> Tensor:
+        """`draft` itself if a step can use it."""
+        return draft.to(param.device, dtype)
 
     def place_scalars(self, batch: Batch, column: Tensor) -> list[Tensor]:
         return [number.to(batch.device, copy=True) for number in column.unbind()]
@@ -91,15 +100,22 @@ class Platform:
         """The same on the CPU."""
         return [tensor.detach().cpu() for tensor in tensors]
 
-    def copy_for_loading(self, tensors: list[Tensor], params: list[Tensor]) -> list[Tensor]:
-        """Drafts, for these parameters, from a checkpoint's tensors on this kind of device."""
-        return tensors
+    def copy_for_loading(self, tensors: list[Tensor], params: list[Tensor]) -> Iterator[Tensor]:
+        """Drafts, for these parameters, from a checkpoint's tensors on this kind of device.
+
+        A large one is made only when it is asked for.
+        """
+        return iter(tensors)
 
     def make_readable(self, tensors: list[Tensor]) -> None:
         """Prepares state for being read entry by entry."""
 
     def for_saving(self, state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
         return state
+
+    def mend_planners(self, group_keys: tuple[str, ...]) -> None:
+        """Has torch.distributed.checkpoint keep all of the state, and these keys of groups."""
+        checkpoint_planners.load_group_keys(group_keys, spmd=False)
 
     def settle(self, tensors: list[Tensor]) -> None:
         """Runs whatever is recorded for these tensors but not launched."""

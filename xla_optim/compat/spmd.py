@@ -3,14 +3,21 @@
 import functools
 import math
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xla_optim import config
-from xla_optim.compat.xla_runtime import bindings, is_pending, upload
+from xla_optim.compat.xla_runtime import bindings, is_pending
+
+
+class Sharding(NamedTuple):
+    op: Any  # torch_xla's OpSharding.
+    tiles: tuple[int, ...]  # By dimension, and then how many devices hold each shard, if several.
+    device_ids: tuple[int, ...]  # By tile.
 
 
 def is_on() -> bool:
@@ -23,30 +30,62 @@ def is_sharded(tensor: Tensor) -> bool:
     return "devices=" in bindings()._get_xla_sharding_spec(tensor)
 
 
-def lacks_sharding(tensor: Tensor, param: Tensor) -> bool:
-    """Whether `param` is sharded, and state of its shape is known not to be."""
-    if not (is_on() and tensor.shape == param.shape and is_sharded(param)):
-        return False
+def is_known_whole(tensor: Tensor) -> bool:
+    """A tensor that is still to be computed may yet turn out sharded."""
     return not (is_sharded(tensor) or is_pending([tensor]))
 
 
-def upload_like(tensor: Tensor, param: Tensor) -> Tensor:
-    """A CPU tensor on `param`'s device, sharded like it along every dimension that they share."""
-    is_alike = tensor.shape == param.shape
-    if not (
-        is_sharded(param) and (is_alike or (tensor.ndim == param.ndim and _can_shard_factors()))
-    ):
-        return upload(tensor, param.device)
-    if is_alike:
-        return upload_sharded(tensor, param.device, bindings()._get_xla_op_sharding(param))
-    tiles, device_ids = _parse_tiling(bindings()._get_xla_sharding_spec(param))
-    axes = tuple(
-        dim if size == param.shape[dim] and tiles[dim] > 1 else None
-        for dim, size in enumerate(tensor.shape)
-    )
-    return upload_sharded(
-        tensor, param.device, _mesh(tuple(device_ids), tiles).get_op_sharding(axes)
-    )
+def is_one_host() -> bool:
+    return bool(bindings()._xla_get_num_processes() == 1)
+
+
+def sharding_like(
+    param: Tensor, shape: Sequence[int], axes: Sequence[int | None] | None
+) -> Sharding | None:
+    """For state that is sharded like `param` along every dimension that they share.
+
+    `axes` says which of the parameter's dimensions each of its own is, if that is known.
+    """
+    if not is_sharded(param):
+        return None
+    own = _described(bindings()._get_xla_op_sharding(param), param)
+    if shape == param.shape:
+        return own
+    if not (axes and _can_shard_factors()):
+        return None
+    split = tuple(axis if axis is not None and own.tiles[axis] > 1 else None for axis in axes)
+    return _over(_mesh(own.device_ids, own.tiles), split, param.device)
+
+
+def spread(shape: Sequence[int], device: torch.device) -> Sharding:
+    """Over all devices, along the longest dimension, so that no shard is repeated."""
+    count, longest = len(bindings()._xla_get_runtime_devices()), np.argmax(shape)
+    axes = tuple(0 if dim == longest else None for dim in range(len(shape)))
+    return _over(_mesh(tuple(range(count)), (count,)), axes, device)
+
+
+def replicated(ndim: int, device: torch.device) -> Sharding:
+    count = len(bindings()._xla_get_runtime_devices())
+    return _over(_mesh(tuple(range(count)), (count,)), (None,) * ndim, device)
+
+
+def mark(tensor: Tensor, sharding: Any) -> Tensor:
+    bindings()._xla_mark_sharding(tensor, sharding)
+    return tensor
+
+
+@functools.lru_cache(maxsize=256)
+def _over(mesh: Any, axes: tuple[Any, ...], device: torch.device) -> Sharding:
+    op = mesh.get_op_sharding(axes)
+    # Only a tensor can tell a sharding's tiles.
+    return _described(op, mark(torch.zeros((1,) * len(axes), device="cpu").to(device), op))
+
+
+def _described(op: Any, tensor: Tensor) -> Sharding:
+    if not is_sharded(tensor):
+        return Sharding(op, (), ())
+    tiles, device_ids = _parse_tiling(bindings()._get_xla_sharding_spec(tensor))
+    return Sharding(op, tiles, tuple(device_ids.tolist()))
 
 
 class AxisSharding:
@@ -70,29 +109,15 @@ class AxisSharding:
         self._mesh, self._axes = mesh, tuple(places) if len(places) > 1 else places[0]
         self._size = math.prod(shape[x] for x in places)
 
-    def apply(self, state: Tensor, param: Tensor) -> Tensor:
-        """On the device, sharded along its first dimension that divides."""
-        dim = next(
-            (d for d, size in enumerate(state.shape) if size and size % self._size == 0), None
-        )
+    def choose(self, param: Tensor, shape: Sequence[int]) -> Sharding | None:
+        """For its state of this shape: along the first dimension that divides."""
         # Unmarked, the parameter would take on the sharding of its update.
-        bindings()._xla_mark_sharding(param, self._mesh.get_op_sharding((None,) * param.ndim))
-        is_uploaded = state.device == param.device
-        if dim is None or self._size == 1 or (is_uploaded and is_sharded(state)):
-            return state if is_uploaded else upload(state, param.device)
-        spec = tuple(self._axes if d == dim else None for d in range(state.ndim))
-        return upload_sharded(state.cpu(), param.device, self._mesh.get_op_sharding(spec))
-
-
-def upload_sharded(tensor: Tensor, device: torch.device, sharding: Any) -> Tensor:
-    # Under SPMD `to` defers the transfer, so each device only ever receives its own shard.
-    uploaded = tensor.detach().to(device)
-    bindings()._xla_mark_sharding(uploaded, sharding)
-    return uploaded
-
-
-def is_partly_replicated(tensor: Tensor) -> bool:
-    return "last_tile_dim_replicate" in bindings()._get_xla_sharding_spec(tensor)
+        mark(param, self._mesh.get_op_sharding((None,) * param.ndim))
+        dim = next((d for d, size in enumerate(shape) if size and size % self._size == 0), None)
+        if dim is None or self._size == 1:
+            return None
+        axes = tuple(self._axes if d == dim else None for d in range(len(shape)))
+        return _over(self._mesh, axes, param.device)
 
 
 def assemble(tensor: Tensor) -> Tensor | None:
@@ -101,11 +126,11 @@ def assemble(tensor: Tensor) -> Tensor | None:
 
     bindings()._xla_wait_device_ops(devices=[])  # Shards cannot be read while a step is in flight.
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    missing = torch.ones_like(whole, dtype=torch.bool)
+    found: dict[str, int] = {}
     for shard in XLAShardedTensor(tensor).local_shards:
         place = shard.indices if shard.indices is Ellipsis else tuple(shard.indices)
-        whole[place], missing[place] = shard.unpadded_data, False
-    return None if missing.any() else whole
+        whole[place], found[str(place)] = shard.unpadded_data, whole[place].numel()
+    return whole if sum(found.values()) == whole.numel() else None
 
 
 def to_cpu(tensor: Tensor) -> Tensor:
@@ -114,10 +139,10 @@ def to_cpu(tensor: Tensor) -> Tensor:
 
 
 def _can_shard_factors() -> bool:
-    """They are small. On several hosts they could not be saved without a collective, and under
-    Shardy a rebuilt mesh loses its order of devices.
+    """They are small. On several hosts one alone could not read them, and under Shardy a rebuilt
+    mesh loses its order of devices.
     """
-    return bindings()._xla_get_num_processes() == 1 and not config.converts_to_shardy()
+    return is_one_host() and not config.converts_to_shardy()
 
 
 @functools.cache

@@ -103,13 +103,13 @@ def narrows_float32() -> bool:
 
 
 @functools.cache
-def _bindings_read_stale_views() -> bool:
+def bindings_read_stale_views() -> bool:
     return config.torch_release() == (2, 5)
 
 
 def current(tensors: list[Tensor]) -> list[Tensor]:
     """Applies edits made through views, which torch_xla's bindings only do from 2.6."""
-    if _bindings_read_stale_views():
+    if bindings_read_stale_views():
         for tensor in filter(is_functional, tensors):
             rebuild_if_stale(tensor)
     return tensors

@@ -12,6 +12,7 @@ from torch import Tensor
 from xla_optim.compat.tensors import storage_id
 from xla_optim.compat.xla_runtime import (
     bindings,
+    bindings_read_stale_views,
     current,
     is_functional,
     launch_if_pending,
@@ -180,3 +181,17 @@ def _widen_partial_syncs() -> None:
         sync_some(tensors, *args, **kwargs)
 
     bindings()._xla_sync_multi = sync_enough
+
+
+@functools.cache
+def refresh_views_for_saving() -> None:
+    """torch_xla 2.5 saves a view without bringing it up to date, and so would save a stand-in."""
+    if not bindings_read_stale_views():
+        return
+    sync_some, read = bindings()._xla_sync_multi, bindings()._xla_get_cpu_tensors
+
+    def sync_current(tensors: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        sync_some(current(tensors), *args, **kwargs)
+
+    bindings()._xla_sync_multi = sync_current
+    bindings()._xla_get_cpu_tensors = lambda tensors: read(current(tensors))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from xla_optim.backends.batch import Batch
+from xla_optim.backends.batch import Batch, Member
 from xla_optim.backends.platform import Platform
 from xla_optim.backends.platforms import by_platform, platform_of
 from xla_optim.backends.scalars import FLOAT32_COUNTS_TO
 from xla_optim.compat.tensors import has_data, is_plain, storage_id
 from xla_optim.ir.graph import Kind
-from xla_optim.state import counts
+from xla_optim.state import counts, placement
 
 
 def make_readable(states: Mapping[Any, Any]) -> None:
@@ -74,7 +74,7 @@ def adopt(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
 
     Tensors that the optimizer already holds stay: torch.distributed.checkpoint loads into them.
     """
-    to_copy: dict[Platform, list[tuple[dict[str, Any], str, Tensor]]] = defaultdict(list)
+    to_copy: dict[Platform, list[tuple[Batch, Member, str]]] = defaultdict(list)
     values = [x for batch in batches for member in batch.members for x in member.draft.values()]
     users = Counter(map(_memory, values))
     for platform, tensors in by_platform(x for x in values if isinstance(x, Tensor)):
@@ -93,18 +93,17 @@ def adopt(batches: Sequence[Batch], current: Mapping[Tensor, Any]) -> None:
                 elif key in program.scalars:
                     to_read += [] if _can_stay(value, batch) else [(draft, key)]
                 elif not platform_of(value.device).shares_checkpoints:
-                    to_copy[platform_of(value.device)].append((draft, key, param))
+                    to_copy[platform_of(value.device)].append((batch, member, key))
                 elif platform_of(param.device).shares_checkpoints and users[_memory(value)] == 1:
                     draft[key] = _laid_out_like(value, param, batch.state_dtypes[key])
     numbers = counts.read([draft[key] for draft, key in to_read])
     for (draft, key), number in zip(to_read, numbers, strict=True):
         draft[key] = number
     for platform, found in to_copy.items():
-        tensors, params = [draft[key] for draft, key, _ in found], [param for *_, param in found]
-        for (draft, key, _), copy in zip(
-            found, platform.copy_for_loading(tensors, params), strict=True
-        ):
-            draft[key] = copy
+        tensors = [member.draft[key] for _, member, key in found]
+        copies = platform.copy_for_loading(tensors, [member.param for _, member, _ in found])
+        for batch, member, key in found:
+            member.draft[key] = placement.placed(batch, member.param, key, next(copies))
 
 
 def _memory(entry: Any) -> int:
@@ -137,6 +136,9 @@ def _extra_entry(value: Any, param: Tensor) -> Any:
 
     def moved(tensor: Tensor) -> Tensor:
         (own,) = platform_of(tensor.device).copy_for_loading([tensor], [param])
+        if own.ndim and own.is_cpu and own.layout is torch.strided:
+            # Under SPMD, `to` would keep a copy on the host until somebody uses the tensor.
+            own = platform_of(param.device).place(own, param, own.dtype, None)
         return own.to(param.device if tensor.ndim else tensor.device)
 
     return tree_map_only(Tensor, moved, value)

@@ -1,8 +1,10 @@
 """Completes the drafts of state: makes what is missing, and moves what a step could not use.
 
-Whatever a step can use stays the very tensor that the user put there.
+Whatever a step can use stays the very tensor that the user put there. Each draft goes to its
+device before the next is made, so that the host never holds a model's worth of them.
 """
 
+import itertools
 from collections.abc import MutableMapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Member
 from xla_optim.backends.choice import BACKENDS
+from xla_optim.backends.platform import Axes
 from xla_optim.backends.platforms import platform_of
 from xla_optim.compat.tensors import as_real
 from xla_optim.ir import interpreter
@@ -42,6 +45,32 @@ def store(
         member.draft = {}
 
 
+def placed(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
+    """The tensor as a step needs it, or as a draft if it is small and waits for its pack."""
+    platform = platform_of(param.device)
+    tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
+    if platform.may_pack(batch, param):
+        return tensor
+    axes = _axes(batch.program, key, param)
+    return platform.place(tensor, param, batch.state_dtypes[key], batch.state_sharding, axes)
+
+
+def _axes(program: Program, key: str, param: Tensor) -> Axes:
+    """A factor that lacks some of the parameter's dimensions shows which by how it is reshaped."""
+    node = program.tensors[key]
+    if node.dims is None:
+        return None
+    reshapes = (x for x in program.update.nodes if x.op is Op.RESHAPE and x.args[0] is node)
+    for shape in itertools.chain([node.dims], (x.dims or () for x in reshapes)):
+        long = [dim for dim, size in enumerate(shape) if size != 1]
+        if len(shape) == param.ndim and [shape[d] for d in long] == [
+            n for n in node.dims if n != 1
+        ]:
+            shared = (dim if shape[dim] == param.shape[dim] else None for dim in long)
+            return tuple(None if size == 1 else next(shared) for size in node.dims)
+    return None
+
+
 def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
     program, platform = batch.program, platform_of(batch.device)
     groups = {member.group for member in batch.members}
@@ -53,17 +82,15 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
             if key in program.scalars:
                 if key not in draft:
                     draft[key] = initial[member.group].number(program.initial[key])
-            elif key not in draft:
+                continue
+            if key not in draft:
                 draft[key] = initial[member.group].tensor(key, param, batch.state_dtypes[key])
-            else:
-                dense = draft[key] if draft[key].layout is torch.strided else draft[key].to_dense()
-                draft[key] = platform.as_draft(dense, param, batch.state_dtypes[key])
+            draft[key] = placed(batch, param, key, draft[key])
     BACKENDS[batch.backend].place(batch, members)
     for member in members:
-        for key in program.tensors:
-            member.draft[key] = platform.place(
-                member.draft[key], member.param, batch.state_sharding
-            )
+        for key in program.tensors if platform.may_pack(batch, member.param) else ():
+            dtype = batch.state_dtypes[key]
+            member.draft[key] = platform.place(member.draft[key], member.param, dtype, None)
     # Unless torch would put them on the device, they wait for a step that can be skipped.
     on_device = program.scalars_on_device and (for_step or platform.has_graphs)
     for key in program.scalars:
@@ -100,8 +127,7 @@ class _Initial:
         values[self._program.param] = source.to(self._program.dtype)
         interpreter.run_on_torch(schedule([node], values), values, source, self._program.dtype)
         made = torch.view_as_complex(values[node]) if dtype.is_complex else values[node]
-        # Laid out as any new state is, whatever strides the expression gave it.
-        return platform_of(param.device).new_draft(param, shape, 0, dtype).copy_(made)
+        return platform_of(param.device).draft_with(made.expand(shape), param, dtype)
 
 
 def _place_scalars(

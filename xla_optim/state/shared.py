@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xla_optim import options
-from xla_optim.backends.platforms import platform_of
+from xla_optim.backends.platforms import by_platform, platform_of
 from xla_optim.transforms import TRANSFORMS
 
 _SWITCHED_ON = "switched_on"
@@ -40,6 +40,8 @@ class Shared:
         self, groups: Sequence[dict[str, Any]], saved_groups: Sequence[dict[str, Any]]
     ) -> None:
         """Adds only what a plain group does not imply, so that a plain checkpoint is torch's."""
+        for platform, _ in by_platform(param for group in groups for param in group["params"]):
+            platform.mend_planners(KEYS)
         for name, count in self.note_counts(groups).items():
             if count or _is_on(name, groups[0]):
                 saved_groups[0][name] = count

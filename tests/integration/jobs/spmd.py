@@ -23,6 +23,7 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 import xla_optim  # noqa: E402
 
 from support import cases  # noqa: E402
+from support.host_memory import assert_state_is_not_built_up  # noqa: E402
 from support.training import (  # noqa: E402
     assert_same,
     give_grads,
@@ -186,9 +187,6 @@ def sharded_state():
 
 
 def checkpoints():
-    # torch_xla's planner cannot save a partly replicated parameter.
-    SPECS[1:3] = [("y", "x"), (("x", "y"), None)]
-
     def save(optimizer, path):
         contents = {
             "optimizer": optimizer.state_dict(),
@@ -245,9 +243,77 @@ def checkpoints():
         assert_same(train_sharded(back, range(2, 4)), train(theirs, 2, start=2), **case.tolerance)
 
 
+def factors_and_counts():
+    """TransformersAdafactor's factors lack a dimension, and a count is not in a new state dict."""
+    kind, path = xla_optim.TransformersAdafactor, FOLDER / "factors"
+    SHAPES[2] = (8, 8)  # Its shape does not tell rows from columns.
+
+    def check(optimizer):
+        sizes = [(4, 6), (8, 6), (4, 8)]
+        for param, expected in zip(params_of(optimizer), sizes, strict=False):
+            for key, size in zip(("exp_avg_sq_row", "exp_avg_sq_col"), expected, strict=True):
+                shards = xs.XLAShardedTensor(optimizer.state[param][key]).local_shards
+                assert [x.data.shape for x in shards] == [(size,)] * 4, (key, shards)
+
+    ours, resumed = kind(sharded_params()), kind(sharded_params())
+    with xla_counts() as counts:
+        held = train_sharded(ours, range(1)).state_dict()
+        train_sharded(ours, range(1, 3))
+    assert (counts.compiles, counts.host_reads) == (1, 0), counts
+    check(ours)
+    expected = snapshot(train(kind(make_params(SHAPES)), 3))
+    assert_same(ours, expected)
+    torch.testing.assert_close(held["state"], expected["state"], check_device=False)
+
+    ours.step(found_inf=torch.ones(1).to("xla"))
+    torch_xla.sync(wait=True)
+    dcp.save(ours.state_dict(), checkpoint_id=path, planner=xc.SPMDSavePlanner())
+    resumed.init_state()
+    contents = resumed.state_dict()
+    dcp.load(contents, checkpoint_id=path, planner=xc.SPMDLoadPlanner())
+    resumed.load_state_dict(contents)
+    check(resumed)
+    torch.testing.assert_close(snapshot(resumed)["state"], expected["state"])
+    assert resumed.skipped_steps.item() == 1
+
+
+def host_memory():
+    shapes = [(160, 128)] * 6 + [(91, 63), (63, 91)]  # The odd sizes get padding.
+    specs = [("x", "y"), ("y", "x"), (None, "x"), ("y", None), (None, None), None]
+    specs += [("x", "y"), (None, "x")]
+
+    def build(dtype, specs=specs):
+        params = [x.detach().requires_grad_() for x in make_params(shapes, "xla", dtype)]
+        for param, spec in zip(params, specs, strict=True):
+            if spec:
+                xs.mark_sharding(param, GRID, spec)
+        return xla_optim.AdamW(params)
+
+    def with_sharded_state(dtype):
+        optimizer = build(dtype, [None] * len(shapes))
+        optimizer.shard_state(GRID, "y")
+        return optimizer
+
+    assert_state_is_not_built_up(build, shapes)
+    assert_state_is_not_built_up(with_sharded_state, shapes)
+    ours, reference = build(torch.float32), torch.optim.AdamW(make_params(shapes))
+    train(ours, 1)
+    with xla_counts() as counts:
+        train(ours, 2, start=1)
+    ours.load_state_dict(train(reference, 3).state_dict())
+    with xla_counts() as later:
+        train(ours, 2, start=3)
+    assert (counts.compiles, counts.host_reads, later.compiles) == (0, 0, 0), (counts, later)
+    for param in params_of(ours)[:4] + params_of(ours)[6:]:
+        found = spec_of(param), spec_of(ours.state[param]["exp_avg"])
+        assert "devices=" in found[0] == found[1], found
+    assert_same(ours, train(reference, 2, start=3))
+
+
 for check in {
     "training": [every_rule, features, fsdp_v2],
-    "checkpoints": [checkpoints],
+    "checkpoints": [checkpoints, factors_and_counts],
+    "host_memory": [host_memory],
     "sharded_state": [sharded_state],
 }[sys.argv[1]]:
     check()

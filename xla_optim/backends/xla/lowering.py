@@ -228,8 +228,8 @@ class Lowering:
         builder = self._builder
         if dtype is None or self._rounded.get(x) is dtype:
             return x
-        # XLA deletes a conversion to 16 bits and back, but not a reduction of precision.
-        exact = builder.reduce_precision(x, dtype) if dtype.itemsize == 2 else x
+        # XLA deletes a conversion to fewer bits and back, but not a reduction of precision.
+        exact = builder.reduce_precision(x, dtype) if dtype.itemsize < self._dtype.itemsize else x
         if dtype is torch.float16:  # Which flushes its subnormals, so they are rounded apart.
             tiny = self._op("Lt", self._op("Abs", x), self._number(torch.finfo(dtype).tiny))
             shift = self._number(0.75)  # Floats from 0.5 to 1 are spaced as those are.

@@ -36,6 +36,7 @@ class Packer:
     """Makes packs. Those of one shape share their stand-ins."""
 
     def __init__(self, device: torch.device) -> None:
+        xla_writes.refresh_views_for_saving()
         self._device = device
         self._stand_ins: dict[object, list[Tensor]] = {}
 

@@ -1,7 +1,7 @@
 """How tensors are made, moved and read on XLA, where every op is recorded and compiled."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch
-from xla_optim.backends.platform import WHOLE, Platform, Span, split_facts
-from xla_optim.backends.xla import packs, small_programs, state
-from xla_optim.compat import spmd, xla_runtime
+from xla_optim.backends.platform import WHOLE, Axes, Platform, Span, split_facts
+from xla_optim.backends.xla import packs, small_programs, state, tuning
+from xla_optim.compat import checkpoint_planners, spmd, spmd_uploads, xla_runtime
 from xla_optim.compat.tensors import is_xla, storage_id
 from xla_optim.ir.graph import Node
 from xla_optim.ir.primitives import Combine
@@ -67,27 +67,45 @@ class XlaPlatform(Platform):
     def new_draft(
         self, param: Tensor, shape: Sequence[int], fill: Any, dtype: torch.dtype
     ) -> Tensor:
-        return torch.full(shape, fill, dtype=dtype, device="cpu")
+        return torch.full((), fill, dtype=dtype, device="cpu").expand(shape)  # It takes no memory.
 
     def draft_source(self, param: Tensor) -> Tensor:
         return param.detach().cpu()
 
-    def as_draft(self, tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
-        is_usable = (tensor.device, tensor.dtype) == (param.device, dtype)
-        if is_usable and not spmd.lacks_sharding(tensor, param):
-            return tensor
-        return tensor.detach().cpu().to(dtype)
+    def draft_with(self, values: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
+        return values.to(dtype)
 
     def sharding_over(self, mesh: Any, axis: Any) -> spmd.AxisSharding:
         if not spmd.is_on():
             raise RuntimeError("shard_state needs SPMD: call torch_xla.runtime.use_spmd() first")
         return spmd.AxisSharding(mesh, axis)
 
-    def place(self, draft: Tensor, param: Tensor, sharding: spmd.AxisSharding | None) -> Tensor:
+    def may_pack(self, batch: Batch, param: Tensor) -> bool:
+        return state.may_pack(batch, param)
+
+    def place(
+        self,
+        draft: Tensor,
+        param: Tensor,
+        dtype: torch.dtype,
+        sharding: spmd.AxisSharding | None,
+        axes: Axes = None,
+    ) -> Tensor:
+        is_usable = (draft.device, draft.dtype) == (param.device, dtype)
+        if not spmd.is_on():
+            if is_usable:
+                return draft
+            return xla_runtime.upload(draft.detach().cpu().to(dtype), param.device)
+        checkpoint_planners.save_repeated_shards()  # The model may be saved before the optimizer.
         if sharding is None or spmd.is_sharded(param):
-            return draft if is_xla(draft) else spmd.upload_like(draft, param)
-        self.settle([param, draft])
-        return sharding.apply(draft, param)
+            wanted = spmd.sharding_like(param, draft.shape, axes)
+        else:
+            self.settle([param, draft])
+            wanted = sharding.choose(param, draft.shape)
+        if is_usable and not (wanted and wanted.tiles and spmd.is_known_whole(draft)):
+            return draft
+        self.settle([draft])
+        return spmd_uploads.send(draft, param.device, dtype, wanted)
 
     def place_scalars(self, batch: Batch, column: Tensor) -> list[Tensor]:
         return state.upload_scalars(batch, column)
@@ -103,40 +121,42 @@ class XlaPlatform(Platform):
         self.settle(tensors)
         return [tensor.detach() for tensor in xla_runtime.download(tensors)]
 
-    def copy_for_loading(self, tensors: list[Tensor], params: list[Tensor]) -> list[Tensor]:
-        if not spmd.is_on():
-            return self.fetch(tensors)
-        # Fetching a sharded tensor is a collective. A copy on the device keeps its sharding.
+    def copy_for_loading(self, tensors: list[Tensor], params: list[Tensor]) -> Iterator[Tensor]:
+        self.make_readable(tensors)
         self.settle(tensors)
-        copies = [
-            self.duplicate(tensor)
-            if is_xla(param) and spmd.is_sharded(tensor)
-            else spmd.to_cpu(tensor)
-            for tensor, param in zip(tensors, params, strict=True)
-        ]
-        self.settle(copies)
-        return copies
+        if spmd.is_on():
+            # Fetching a sharded tensor is a collective. A copy on the device keeps its sharding.
+            ready = {
+                index: self.duplicate(tensor)
+                for index, (tensor, param) in enumerate(zip(tensors, params, strict=True))
+                if is_xla(param) and spmd.is_sharded(tensor)
+            }
+            self.settle(list(ready.values()))
+        else:
+            small = {i: x for i, x in enumerate(tensors) if x.numel() <= tuning.SHORT_ROW_ELEMENTS}
+            ready = dict(zip(small, self.fetch(list(small.values())), strict=True))
+        for index, tensor in enumerate(tensors):
+            if index in ready:
+                yield ready.pop(index)
+            elif spmd.is_on() and is_xla(params[index]) and spmd_uploads.is_large(tensor):
+                yield spmd_uploads.send(tensor, params[index].device, tensor.dtype, None)
+            else:
+                yield spmd.to_cpu(tensor)
 
     @torch.inference_mode(False)
     def make_readable(self, tensors: list[Tensor]) -> None:
         packs.compute_rows([tensor for tensor in tensors if type(tensor) is Tensor])
 
     def for_saving(self, state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
-        """Puts state that is partly replicated, unlike its parameter, on the CPU.
+        if spmd.is_on():  # Shards cannot be read from a tensor that is still to be computed.
+            self.settle([x for x in state.values() if isinstance(x, Tensor) and is_xla(x)])
+        return state
 
-        torch_xla's SPMD planner silently leaves such tensors out of a checkpoint.
-        """
-        if not spmd.is_on():
-            return state
-        tensors = {key: x for key, x in state.items() if isinstance(x, Tensor) and is_xla(x)}
-        self.settle(list(tensors.values()))
-        copies = {
-            key: spmd.to_cpu(x)
-            for key, x in tensors.items()
-            if spmd.is_partly_replicated(x)
-            and (x.shape != param.shape or not spmd.is_partly_replicated(param))
-        }
-        return state | copies if copies else state
+    def mend_planners(self, group_keys: tuple[str, ...]) -> None:
+        super().mend_planners(group_keys)
+        if spmd.is_on():
+            checkpoint_planners.save_repeated_shards()
+            checkpoint_planners.load_group_keys(group_keys, spmd=True)
 
     def settle(self, tensors: list[Tensor]) -> None:
         xla_runtime.launch_if_pending(tensors)

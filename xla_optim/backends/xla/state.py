@@ -13,26 +13,32 @@ from xla_optim.backends.batch import Batch, Member
 from xla_optim.backends.xla import packs, tuning
 from xla_optim.backends.xla.computation import Ref
 from xla_optim.compat import spmd, xla_runtime
-from xla_optim.compat.tensors import is_xla, storage_id
+from xla_optim.compat.tensors import storage_id
 
 _form = operator.attrgetter("shape", "dtype", "is_xla")
 
 
+def may_pack(batch: Batch, param: Tensor) -> bool:
+    is_small = tuning.rows_per_pack(param.shape) > 1
+    return is_small and not batch.program.has_products and _can_pack(batch)
+
+
 def pack_new_state(batch: Batch, members: Sequence[Member]) -> None:
-    """Packs the drafts that are all on the CPU. What is on the device stays as it is."""
+    """Packs the drafts of which a step could use none. The others stay as they are."""
     keys, packer = list(batch.program.tensors), packs.Packer(batch.device)
-    may_pack = not batch.program.has_products and _can_pack(batch)
     small: dict[tuple[int, ...], list[Member]] = defaultdict(list)
     for member in members:
-        all_on_host = keys and not any(is_xla(member.draft[key]) for key in keys)
-        if may_pack and all_on_host:
+        forms = ((member.draft[key], batch.state_dtypes[key]) for key in keys)
+        is_new = keys and not any(x.device == batch.device and x.dtype is to for x, to in forms)
+        if is_new and may_pack(batch, member.param):
             small[tuple(member.param.shape)].append(member)
     for shape, alike in small.items():
         rows = tuning.rows_per_pack(shape)
         for start, key in itertools.product(range(0, len(alike), rows), keys):
             drafts = [member.draft for member in alike[start : start + rows]]
             if len(drafts) > 1:
-                stacked = torch.stack([draft[key] for draft in drafts])
+                stacked = torch.stack([x[key].detach().cpu() for x in drafts])
+                stacked = stacked.to(batch.state_dtypes[key])
                 for draft, row in zip(drafts, packer.pack(stacked), strict=True):
                     draft[key] = row
 

@@ -47,7 +47,7 @@ def load_group_keys(keys: tuple[str, ...], *, spmd: bool) -> None:
 
         planner = SPMDLoadPlanner
     else:
-        from torch.distributed.checkpoint import DefaultLoadPlanner
+        from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
         planner = DefaultLoadPlanner
     original = planner.set_up_planner

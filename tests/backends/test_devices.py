@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import xla_optim
 from xla_optim import config
-from xla_optim.backends import choice
-from xla_optim.backends.fused import aten
+from xla_optim.backends import choice, platforms
+from xla_optim.backends.fused import aten, triton_kernel
 
 from support import cases
 from support.training import (
@@ -20,6 +20,7 @@ from support.training import (
     make_params,
     params_of,
     run_python,
+    train,
 )
 
 
@@ -46,7 +47,53 @@ def test_cuda_gets_the_kernels_that_this_torch_has(monkeypatch):
     assert (chosen_on("cuda", xla_optim.Adagrad(make_params([(3,)]))) == "aten") == has_adagrad
     monkeypatch.setattr(aten, "has_own_kernel", lambda *_: True)
     mixed = xla_optim.AdamW(make_params([(3,)]), state_dtype=torch.bfloat16)
-    assert chosen_on("cuda", mixed) == ("aten" if config.torch_release() >= (2, 13) else "foreach")
+    assert chosen_on("cuda", mixed) == "foreach"  # ATen would round the state to nearest.
+    monkeypatch.setattr(triton_kernel, "is_available", lambda: False)
+    halves = xla_optim.AdamW(make_params([(3,)], dtype=torch.float16), fused=True)
+    assert chosen_on("cuda", halves) == "foreach"
+
+
+def test_a_private_use_device_defaults_to_the_fused_kernels_that_it_has():
+    """A kernel registered for PrivateUse1 stands in for TorchTPU's."""
+
+    def default(name, **options):
+        return chosen_on("privateuseone", getattr(xla_optim, name)(make_params([(3,)]), **options))
+
+    assert default("AdamW") == "tensor"
+    with torch.library._scoped_library("aten", "IMPL") as vendor:
+        vendor.impl("_fused_adamw_", lambda *args, **kwargs: None, "PrivateUse1")
+        assert default("AdamW") == "aten"
+        assert default("Adam") == default("Lion") == default("AdamW", fused=False) == "tensor"
+
+
+@pytest.mark.parametrize("flags", [{}, {"foreach": True}, {"foreach": False}], ids=str)
+def test_a_plan_outlasts_handles_that_change(flags, monkeypatch):
+    """CPU storages whose memory moves before each step stand in for TorchTPU's handles."""
+    monkeypatch.setattr(choice, "_fastest_first", lambda _: ("aten", "kernel"))
+    monkeypatch.setitem(
+        platforms._BY_TYPE, "cpu", platforms.platform_of(torch.device("privateuseone"))
+    )
+    ours = train(xla_optim.AdamW(make_params([(3,), (5, 3)]), **flags), 1)
+    plan, params = ours._xla_optim_stepper.plan, params_of(ours)
+    for step in range(1, 4):
+        for tensor in [*params, *(ours.state[param]["exp_avg"] for param in params)]:
+            before, storage = tensor.data_ptr(), tensor.untyped_storage()
+            storage.resize_(storage.nbytes() + 64)
+            assert tensor.data_ptr() != before
+        train(ours, 1, start=step)
+    assert ours._xla_optim_stepper.plan is plan
+    assert_same(ours, train(torch.optim.AdamW(make_params([(3,), (5, 3)])), 4))
+
+    # Parameters that come to overlap are still found, and stepped in turn.
+    results = []
+    for kind, own in ((xla_optim.SGD, flags), (torch.optim.SGD, {"foreach": False})):
+        memory = torch.ones(8)
+        params = [memory[:4], memory[4:]]
+        optimizer = train(kind(params, lr=0.5, weight_decay=0.5, **own), 1)
+        params[1].data = memory[2:6]
+        train(optimizer, 1)
+        results.append(memory)
+    torch.testing.assert_close(*results)
 
 
 class Launches(TorchDispatchMode):

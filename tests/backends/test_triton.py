@@ -14,6 +14,12 @@ def test_the_interpreter_agrees_with_the_tensor_back_end():
     assert int(output.split()[-1]) > 80
 
 
+def test_a_kernel_is_tried_first_and_a_faulty_one_gives_way_to_foreach():
+    """Triton's interpreter on CPU tensors stands in for a GPU."""
+    output = run_python("-m", "support.triton_checks", "trials", env={"TRITON_INTERPRET": "1"})
+    assert output.split()[-1] == "4"
+
+
 @pytest.mark.core
 def test_kernels_compile_to_vectors_and_round_without_dividing(tmp_path):
     """CI runs it with the oldest Triton for an A100, and with later ones for an H100."""

@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import re
+import types
 import zipfile
 from pathlib import Path
 
@@ -24,6 +26,9 @@ def test_bench_from_a_built_wheel(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
         assert "xla_optim/py.typed" in archive.namelist()
+        (metadata,) = (archive.read(x) for x in archive.namelist() if x.endswith("/METADATA"))
+    # The extra is only read here, and never installed.
+    assert re.search(rb"Requires-Dist: torch.xla\[tpu\].*extra == .tpu.", metadata)
     installed = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
 
     arguments = ["--quick", "--json", "--optimizer", "sgd", "--model", "lora"]
@@ -33,6 +38,9 @@ def test_bench_from_a_built_wheel(tmp_path):
     assert (ours["compiles"], ours["host_reads"]) == (1, 0)
     assert ours["weight_difference"] < 1e-5
     assert "step(): torch.optim / ours" in bench.table(result)
+    assert "Ran on the CPU (XLA:CPU).\nNo TPU or GPU was used" in bench.table(result)
+    # Changing the label stands in for a run on a TPU.
+    assert bench.table(result | {"hardware": "TPU"}).endswith("Ran on a TPU (XLA:TPU).")
 
     (tmp_path / "train.py").write_text(
         "import torch; print(type(torch.optim.SGD([torch.ones(1)])))"
@@ -45,6 +53,7 @@ def test_bench_from_a_built_wheel(tmp_path):
         "NAdam on cpu       kernel",
         "AdamW on xla       xla",
         "built at",
+        "the CPU (XLA:CPU).",
     ):
         assert line in report
 
@@ -164,6 +173,20 @@ def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys)
     monkeypatch.setattr(XlaRunner, "commit", lambda *_: None)
     assert main(["doctor", "--check"]) == 1
     assert "warning: AdamW on xla: it differs by 1.0e+00" in capsys.readouterr().out
+
+
+def test_doctor_says_whether_it_found_an_accelerator(monkeypatch, capsys):
+    """A module that says it is available stands in for TorchTPU."""
+    monkeypatch.setattr("xla_optim.compat.xla_runtime.installed_version", lambda: None)
+    monkeypatch.setattr("xla_optim.shim.build", xla_optim.shim.status)
+    monkeypatch.setattr("xla_optim.cli.doctor._EXAMPLES", ())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    main(["doctor"])
+    assert "Ran on the CPU.\nNo TPU or GPU was used" in capsys.readouterr().out
+    vendor = types.SimpleNamespace(is_available=lambda: True)
+    monkeypatch.setattr(torch, "privateuseone", vendor, raising=False)
+    main(["doctor"])
+    assert capsys.readouterr().out.endswith("CPU and the privateuseone device (PrivateUse1).\n")
 
 
 def test_version(capsys):

@@ -162,6 +162,30 @@ def test_each_tensor_has_its_own_storage_off_xla(where):
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 6
 
 
+def test_offloading_state_by_resizing_its_storage(where):
+    params, expected = where.zeros(), [torch.zeros(4)]
+    optimizer = run(xla_optim.Adam(params, lr=0.1))
+    reference = run(torch.optim.Adam(expected, lr=0.1))
+    for grad in (2.0, -3.0):
+        state = [tensor for tensor in tree_leaves(optimizer.state) if tensor.is_cpu]
+        saved, before = [tensor.clone() for tensor in state], values(*params)
+        for tensor in state:
+            tensor.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="resize and refill it before step"):
+            run(optimizer)
+        assert values(*params) == before
+        squatters = [torch.full_like(tensor, 7) for tensor in saved]  # They take the freed memory.
+        for tensor, copied in zip(state, saved, strict=True):
+            tensor.untyped_storage().resize_(copied.nbytes)
+            tensor.copy_(copied)
+        run(optimizer, 2, grad=grad)
+        run(reference, 2, grad=grad)
+        assert_filled(squatters, 7)
+    assert_filled(params, expected[0][0].item())
+    for key, tensor in reference.state[expected[0]].items():
+        assert_filled([optimizer.state[param][key] for param in params], values(tensor)[0])
+
+
 @on(*places.CPU)
 def test_loading_copies_nothing_off_xla(where):
     checkpoint = copy.deepcopy(run(xla_optim.Adam(where.zeros())).state_dict())

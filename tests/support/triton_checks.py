@@ -3,16 +3,22 @@
 import os
 import re
 import sys
+import warnings
+from unittest import mock
 
 import torch
 import triton
 
+import xla_optim
 from xla_optim import ops
-from xla_optim.backends.fused import kernel, triton_kernel
+from xla_optim.backends.fused import kernel, triton_kernel, triton_source
+from xla_optim.engine import kernel_trial
+from xla_optim.ir.primitives import Op
 
 from support import cases
+from support.graphs import captured
 from support.rules import elementwise_mix, optimizer_for, reductions_mix
-from support.training import assert_same, backends_of, make_params, train
+from support.training import assert_same, backends_of, give_grads, make_params, params_of, train
 
 SHAPES = [(5, 3), (0,), (1104,), ()]
 # Several tiles along each axis, with and without the aligned path.
@@ -28,6 +34,7 @@ FEATURES = [
     (cases.Case("Adafactor", {"rounding": "stochastic", **GUARDS}), torch.bfloat16),
     (cases.Case("TransformersAdafactor", {"beta1": 0.9}), torch.float32),
     (cases.Case("AdamWScheduleFree", {}), torch.float32),
+    (cases.Case("AdamW", {"state_dtype": torch.bfloat16}), torch.float64),
 ]
 FUSED = [case for case in cases.ALL if case.name != "Muon"]
 
@@ -57,12 +64,63 @@ def interpret():
     table = [(case, torch.float32) for case in FUSED]
     table += [(case, dtype) for case in FUSED if case in cases.ONE_EACH for dtype in DTYPES[1:]]
     runs = runs_of(table + FEATURES, FACTORED)
-    for build, dtype, shapes in runs:
+    confirm = kernel_trial.confirm
+    for number, (build, dtype, shapes) in enumerate(runs):
+        # To save time, only the features and the primitives also have to pass their trial.
+        kernel_trial.confirm = confirm if number >= len(table) else lambda *_: None
         # Over more steps, 16-bit state would amplify a different last bit.
         steps = 1 if dtype.itemsize == 2 else 7 if shapes is SHAPES else 2
         results = [trained(build, dtype, shapes, x, steps) for x in ("kernel", "tensor")]
         assert_same(*results, rtol=max(1e-5, torch.finfo(dtype).eps), atol=1e-5, equal_nan=True)
     return len(runs)
+
+
+def on_trial(build, shapes=SHAPES):
+    """The back ends and the warnings of two optimizers, whose results must be right either way."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", module="triton")  # NumPy divides by masked zeros.
+        both = [train(build(make_params(shapes), fused=True), 2) for _ in range(2)]
+    for optimizer in both:
+        assert_same(optimizer, train(build(make_params(shapes), foreach=False), 2), atol=1e-5)
+    return backends_of(both[0]) | backends_of(both[1]), [str(x.message) for x in caught]
+
+
+def trials():
+    """The interpreter stands in for a GPU, and planted faults for those of a real one."""
+    launch, sizes = triton_kernel.Launcher.__call__, []
+
+    def noting(launcher, grads, table):
+        sizes.append(tuple(launcher._shape))
+        return launch(launcher, grads, table)
+
+    random_state = torch.get_rng_state()
+    with mock.patch.object(triton_kernel.Launcher, "__call__", noting):
+        fresh = xla_optim.Lion(make_params(SHAPES), fused=True, capturable=True)
+        give_grads(params_of(fresh), 0)
+        try:
+            captured(fresh)
+        except RuntimeError as error:
+            assert "Take one ordinary" in str(error)
+        assert sizes == []
+        assert on_trial(xla_optim.Adafactor, [(200, 77)]) == ({"kernel"}, [])
+    assert sizes == [(72, 77)] * 2 + [(200, 77)] * 4  # One trial, first, on a smaller sample.
+    assert torch.equal(random_state, torch.get_rng_state())
+
+    faults = (
+        ("NAdam", Op.MUL, "{0} * {1} * 1.01", "differs from foreach's"),
+        ("RMSprop", Op.MUL, "{0} * * {1}", "SyntaxError"),
+        ("Adamax", Op.MUL, "tl.missing({0}, {1})", "missing"),
+    )
+    for name, op, spelling, cause in faults:
+        kernel_trial._problems.clear()
+        with mock.patch.dict(triton_source.SPELLING, {op: spelling}):
+            backends, messages = on_trial(getattr(xla_optim, name))
+            assert backends == {"foreach"}
+            assert len(messages) == 1 and cause in messages[0], messages
+    with mock.patch.object(triton_kernel.Launcher, "__call__", side_effect=RuntimeError("launch")):
+        assert on_trial(xla_optim.Adadelta) == ({"foreach"}, [])  # The process has been warned.
+    return len(faults) + 1
 
 
 class CompilingDriver:
@@ -98,6 +156,7 @@ class CompilingDriver:
 
 def compile_for(architecture):
     driver = CompilingDriver(architecture)
+    kernel_trial.confirm = lambda *_: None  # Nothing is launched, so no kernel could pass.
     table = [(case, torch.float32) for case in cases.ONE_EACH if case in FUSED]
     for run in runs_of(table + FEATURES, [(40, 72)]):
         trained(*run, "kernel", 1)
@@ -118,9 +177,14 @@ def compile_for(architecture):
             ptx = update_of(dtype, rounding=rounding)
             assert len(re.findall(r"\b(?:div|rcp)\.", ptx)) == divisions
             assert "ld.global.v4.b32" in ptx
+    for (source, *_), ptx in driver.ptx.items():
+        if not re.search(r"\b(exp|log|power|expm1)\(", source):
+            assert not (flushing := re.findall(r"\S+\.ftz\S*", ptx)), f"{flushing} in {source}"
+    assert any("div.rn.f32" in ptx and "sqrt.rn.f32" in ptx for ptx in driver.ptx.values())
     return len(driver.ptx)
 
 
 if __name__ == "__main__":
     kernel.LAUNCHERS["cpu"] = triton_kernel.Launcher
-    print(interpret() if sys.argv[1] == "interpret" else compile_for(int(sys.argv[1])))
+    job = {"interpret": interpret, "trials": trials}.get(sys.argv[1])
+    print(job() if job else compile_for(int(sys.argv[1])))

@@ -5,9 +5,10 @@ from xla_optim.backends.batch import Batch
 from xla_optim.backends.eager.foreach import ForeachBackend
 from xla_optim.backends.eager.tensor import TensorBackend
 from xla_optim.backends.fused import kernel
-from xla_optim.backends.fused.aten import AtenBackend, takes_narrow_state
+from xla_optim.backends.fused.aten import AtenBackend
 from xla_optim.backends.protocol import Backend
 from xla_optim.backends.xla.runner import XlaBackend
+from xla_optim.compat.tensors import private_use_name
 
 BACKENDS: dict[str, Backend] = {
     kind.name: kind()
@@ -22,11 +23,11 @@ def choose(batch: Batch, *, compiling: bool) -> tuple[str, str]:
         return backend, reason
     # What only costs speed never stops a run, whatever the flags say.
     stored_as = batch.program.stored_as
+    slower = "foreach" if batch.device.type in kernel.LAUNCHERS else "tensor"
     if not batch.traits.state_follows:
-        return "foreach", "the state is laid out unlike its parameter"
-    differs = any(x.to_real() is not stored_as(key) for key, x in batch.state_dtypes.items())
-    if differs and not (backend == "aten" and takes_narrow_state(batch)):
-        return "foreach", "the state has another dtype than the options ask for"
+        return slower, "the state is laid out unlike its parameter"
+    if any(x.to_real() is not stored_as(key) for key, x in batch.state_dtypes.items()):
+        return slower, "the state has another dtype than the options ask for"
     if backend == "kernel" and (problem := kernel.build(batch)):
         return "foreach" if _obstacle("aten", batch) else "aten", problem
     return backend, reason
@@ -59,10 +60,12 @@ def _preferred(batch: Batch, compiling: bool) -> tuple[str, str]:
     for flag in ("foreach", "fused"):
         if options.get(flag) is not None:
             return "tensor", f"{flag}=False"
-    if device not in ("cpu", "cuda"):
-        return "tensor", f"plain torch ops are the safe choice on {device}"
 
     has_aten = not _obstacle("aten", batch)
+    if has_aten and device == private_use_name():
+        return "aten", f"{device} has ATen's fused kernel for this rule"
+    if device not in ("cpu", "cuda"):
+        return "tensor", f"plain torch ops are the safe choice on {device}"
     if has_aten and _fastest_first(batch)[0] == "aten":
         return "aten", "ATen has a fused kernel for this rule"
     if device == "cuda":
@@ -91,6 +94,8 @@ def _fused(batch: Batch) -> tuple[str, str]:
     if not batch.traits.plain and batch.program.elementwise and not batch.traits.sparse:
         return "tensor", "fused=True cannot apply to a tensor subclass"
     causes = ", and ".join(dict.fromkeys(problems))
+    if kernel.NO_TRITON in problems:
+        return "foreach", f"fused=True cannot apply: {causes}"
     if batch.device.type not in kernel.LAUNCHERS:
         return "tensor", f"fused=True cannot apply: {causes}"
     raise RuntimeError(f"fused=True, but there is no fused path: {causes}. Leave `fused` unset.")

@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from xla_optim.backends.opaque import OpaquePlatform
 from xla_optim.backends.platform import Platform
 from xla_optim.backends.xla.platform import XlaPlatform
 
-_TORCH, _XLA = Platform(), XlaPlatform()
-PLATFORMS = (_TORCH, _XLA)
+_TORCH, _XLA, _OPAQUE = Platform(), XlaPlatform(), OpaquePlatform()
+PLATFORMS = (_TORCH, _XLA, _OPAQUE)
+_BY_TYPE = {"cpu": _TORCH, "cuda": _TORCH, "meta": _TORCH, "xla": _XLA}
 
 
 def platform_of(device: torch.device) -> Platform:
-    return _XLA if device.type == "xla" else _TORCH
+    return _BY_TYPE.get(device.type, _OPAQUE)
 
 
 def by_platform(tensors: Iterable[Tensor]) -> Iterator[tuple[Platform, list[Tensor]]]:

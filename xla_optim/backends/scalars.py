@@ -4,6 +4,7 @@ Each value is one number while the parameters agree on it, and otherwise a vecto
 """
 
 import collections
+import ctypes
 import itertools
 import operator
 from collections.abc import Sequence
@@ -24,7 +25,8 @@ Values = dict[Node, Any]
 
 FLOAT32_COUNTS_TO = 2**24
 
-_NUMPY_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+_CELLS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
+_dtype_of, _value_of = operator.attrgetter("dtype"), operator.attrgetter("value")
 
 
 class HostColumn:
@@ -32,19 +34,26 @@ class HostColumn:
 
     def __init__(self, entries: list[Tensor], *, is_counter: bool) -> None:
         self._is_counter = is_counter
-        # Through NumPy, reading or writing one costs a tenth of a call into torch.
+        # Reading or writing one by its address costs a tenth of a call into torch. A NumPy view
+        # would be safe without `fits`, but it forbids resizing the storage, as offloading does.
         self._cells: list[Any] = []
-        if all(type(x) is Tensor and x.dtype in _NUMPY_DTYPES for x in entries):
-            self._cells = [entry.detach().numpy().reshape(()) for entry in entries]
+        if all(type(x) is Tensor and x.is_cpu and x.dtype in _CELLS for x in entries):
+            self._cells = [_CELLS[x.dtype].from_address(x.data_ptr()) for x in entries]
+        self._dtypes = list(map(_dtype_of, entries))
         self._address = Tensor.data_ptr if self._cells else id
         self._addresses = list(map(self._address, entries))
-        self._held = [] if self._cells else entries  # So that their ids stay valid.
+        # They are held so that their memory, or else their ids, stay valid.
+        self._held = list(map(Tensor.detach, entries)) if self._cells else entries
 
     def fits(self, entries: list[Tensor]) -> bool:
-        return list(map(self._address, entries)) == self._addresses
+        """The cells may be used only after this has found them to be the entries' memory."""
+        return (
+            list(map(self._address, entries)) == self._addresses
+            and list(map(_dtype_of, entries)) == self._dtypes
+        )
 
     def read(self) -> Any:
-        numbers = list(map(float, self._cells or self._held))
+        numbers = list(map(_value_of, self._cells) if self._cells else map(float, self._held))
         agree = numbers.count(numbers[0]) == len(numbers)
         return np.float64(numbers[0]) if agree else np.array(numbers, dtype=np.float64)
 
@@ -53,7 +62,8 @@ class HostColumn:
         numbers = value.tolist() if is_vector else itertools.repeat(float(value))
         is_full = self._is_counter and (value.max() if is_vector else value) >= FLOAT32_COUNTS_TO
         if self._cells and not is_full:
-            collections.deque(map(np.ndarray.fill, self._cells, numbers), maxlen=0)
+            writes = map(setattr, self._cells, itertools.repeat("value"), numbers)
+            collections.deque(writes, maxlen=0)
             return
         for entry, number in zip(entries, numbers, strict=False):
             if is_full and entry.dtype in (torch.float32, torch.int32):

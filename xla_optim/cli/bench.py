@@ -7,6 +7,7 @@ from typing import Any
 
 from xla_optim import optimizers
 from xla_optim.bench import comparison, language_models, models, modes
+from xla_optim.cli.devices import NO_ACCELERATOR, describe_xla
 from xla_optim.compat import xla_runtime
 
 _COLUMNS = (
@@ -131,4 +132,6 @@ def table(result: dict[str, Any]) -> str:
     heading = (
         "{model} model on XLA:{hardware}, torch {torch}, torch_xla {torch_xla}, {steps} steps"
     ).format(**result)
-    return "\n".join([heading, "", *lines, "", *ratios, "", legend])
+    where = [f"Ran on {describe_xla(result['hardware'])}."]
+    where += [NO_ACCELERATOR] if result["hardware"] == "CPU" else []
+    return "\n".join([heading, "", *lines, "", *ratios, "", legend, "", *where])

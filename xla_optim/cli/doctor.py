@@ -7,6 +7,7 @@ import torch
 
 from xla_optim import __version__, config, optimizers, shim
 from xla_optim.cli import check
+from xla_optim.cli.devices import NO_ACCELERATOR, describe_xla, outside_xla
 from xla_optim.compat import xla_runtime
 
 # One of each kind: with an ATen kernel, element-wise, and with reductions.
@@ -33,15 +34,16 @@ def run(args: argparse.Namespace) -> int:
     else:
         _show("torch_xla", f"{xla_version} ({'does not match' if mismatch else 'matches'} torch)")
 
-    devices = [torch.device("cpu"), *([torch.device("cuda")] * torch.cuda.is_available())]
-    if torch.cuda.is_available():
-        _show("CUDA device", torch.cuda.get_device_name())
+    devices = outside_xla()
+    has_accelerator = len(devices) > 1
     if xla_version and not mismatch:
         try:
-            _show("XLA device", f"{xla_runtime.default_device()} ({xla_runtime.hardware()})")
-            devices.append(xla_runtime.default_device())
+            devices[xla_runtime.default_device()] = describe_xla(xla_runtime.hardware())
+            has_accelerator |= xla_runtime.hardware() != "CPU"
         except (ImportError, RuntimeError) as error:
             problems.append(f"torch_xla does not start: {error}")
+    for device, description in devices.items():
+        _show(f"device {device.type}", description)
     for device in devices:
         for name in _EXAMPLES:
             _show(f"{name} on {device.type}", _backend(name, device))
@@ -53,9 +55,12 @@ def run(args: argparse.Namespace) -> int:
     _show("settings", " ".join(f"{name}={x}" for name, x in config.settings().items()) or "none")
     if args.check:
         print()
-        for line in check.check(devices, problems):
+        for line in check.check(list(devices), problems):
             print(line, flush=True)
         print(f"\n{check.LEGEND}")
+    print(f"\nRan on {' and '.join(devices.values())}.")
+    if not has_accelerator:
+        print(NO_ACCELERATOR)
     problems += config.unsafe_switches()
     for problem in problems:
         print(f"warning: {problem}")

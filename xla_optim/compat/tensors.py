@@ -27,12 +27,32 @@ def is_plain(tensor: Tensor) -> bool:
 storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
+def bytes_spanned(tensor: Tensor) -> tuple[int, int]:
+    """Where a strided tensor starts and ends in its storage."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    length = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+    start = int(tensor.storage_offset())
+    return start * tensor.itemsize, (start + length) * tensor.itemsize
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    """Whether a CPU or CUDA tensor reaches beyond its storage, as after `resize_(0)` on that."""
+    if not ((tensor.is_cpu or tensor.is_cuda) and is_plain(tensor)):
+        return False
+    if tensor.layout is not torch.strided or tensor._is_zerotensor() or not tensor.numel():
+        return False
+    return tensor.untyped_storage().nbytes() < bytes_spanned(tensor)[1]
+
+
+def private_use_name() -> str:
+    """The device type of torch's PrivateUse1 back end, such as "tpu" under TorchTPU."""
+    return torch._C._get_privateuse1_backend_name()
+
+
 def has_own_kernel(op: str, device: torch.device) -> bool:
     """Whether the device's back end, torch's or a vendor's, has registered one for an ATen op."""
     private: Any = torch._C
-    kind = (
-        "privateuseone" if device.type == private._get_privateuse1_backend_name() else device.type
-    )
+    kind = "privateuseone" if device.type == private_use_name() else device.type
     key = private._dispatch_key_for_device(kind)
     return key != "Meta" and bool(private._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key))
 

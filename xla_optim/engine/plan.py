@@ -12,6 +12,8 @@ from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.choice import BACKENDS
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.backends.protocol import Runner
+from xla_optim.compat.tensors import lacks_memory
+from xla_optim.engine import kernel_trial
 from xla_optim.ir.graph import Node, Total
 from xla_optim.ir.primitives import Op
 from xla_optim.state.shared import COUNTERS
@@ -22,6 +24,9 @@ class Plan:
 
     def __init__(self, rounds: Sequence[Sequence[Batch]], step: Step, *, compiling: bool) -> None:
         self.batches = [batch for batches in rounds for batch in batches]
+        for batch in self.batches:
+            _check_memory(batch, step)
+            kernel_trial.confirm(batch, step)
         self.runners: list[Runner] = [
             runner
             for batches in rounds
@@ -92,3 +97,17 @@ class Plan:
             values = self._platform.evaluate(tuple(computed.values()), step.facts, self._dtype)
             reports.update(zip(computed, values, strict=True))
         return reports
+
+
+def _check_memory(batch: Batch, step: Step) -> None:
+    """Offloading frees a tensor's storage and leaves its shape, so an update would crash."""
+    columns = {f"State {key!r}": step.entries(batch, key) for key in batch.program.initial}
+    columns["The data"] = [member.param for member in batch.members]
+    columns["The gradient"] = step.grads(batch)
+    for name, tensors in columns.items():
+        for member, tensor in zip(batch.members, tensors, strict=True):
+            if lacks_memory(tensor):
+                raise RuntimeError(
+                    f"{name} of {member.label} has a storage that is too small for its shape. "
+                    "If it is offloaded, resize and refill it before step()"
+                )

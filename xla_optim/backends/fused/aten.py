@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xla_optim import config
 from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.eager.foreach import Piece, chunks
 from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing, survive_forks
@@ -81,17 +80,10 @@ _KERNELS = {
 
 def _kernel(program: Program) -> _Kernel | None:
     rule = type(program.rule)
-    return _KERNELS.get(f"{rule.__module__}.{rule.__qualname__}")
-
-
-def takes_narrow_state(batch: Batch) -> bool:
-    """The one mix of dtypes that a kernel has: Adam's on CUDA, from torch 2.13."""
-    kernel = _kernel(batch.program)
-    return (
-        (kernel and kernel.call, batch.device.type, batch.dtype) == (_adam, "cuda", torch.float32)
-        and set(batch.state_dtypes.values()) == {torch.bfloat16}
-        and config.torch_release() >= (2, 13)
-    )
+    kernel = _KERNELS.get(f"{rule.__module__}.{rule.__qualname__}")
+    if kernel and kernel.call is _adam and not program.options["decoupled_weight_decay"]:
+        return kernel._replace(op="_fused_adam_")  # A vendor may have only one of the two.
+    return kernel
 
 
 class AtenBackend(Backend):
@@ -111,8 +103,7 @@ class AtenBackend(Backend):
             return f"ATen's kernel does not handle {dtype}"
         if batch.traits.grad_dtype is not dtype:
             return f"ATen's kernel takes no {batch.traits.grad_dtype} gradients for {dtype} weights"
-        known = (*_KNOWN_TRANSFORMS, *["Precision"] * takes_narrow_state(batch))
-        if unknown := [name for name in program.transforms if name not in known]:
+        if unknown := [name for name in program.transforms if name not in _KNOWN_TRANSFORMS]:
             return f"ATen's kernel does not compute the {unknown[0].lower()} options"
         if narrow and "multiplier" in program.hints:
             return "ATen's kernel would round the scaled gradients"

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from xla_optim import build_cache
@@ -22,6 +23,7 @@ LAUNCHERS: dict[str, type[cpp_kernel.Launcher | triton_kernel.Launcher]] = {
     "cpu": cpp_kernel.Launcher,
     "cuda": triton_kernel.Launcher,
 }
+NO_TRITON = "Triton is not installed"
 
 
 class KernelBackend(Backend):
@@ -33,8 +35,6 @@ class KernelBackend(Backend):
         device = batch.device.type
         if device not in LAUNCHERS:
             return f"no kernels are generated for {device}"
-        if device == "cuda" and not triton_kernel.is_available():
-            return "Triton is not installed"
         if problem := obstacle_to_fusing(batch):
             return problem
         try:
@@ -43,15 +43,25 @@ class KernelBackend(Backend):
             return str(error)
         if not batch.traits.row_major and any(nest.needs_row_major for nest in nests):
             return "the rule reduces along axes, and a parameter is not contiguous"
-        return None
+        return NO_TRITON if device == "cuda" and not triton_kernel.is_available() else None
 
     def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
         return [KernelRunner(batch, step) for batch in batches]
 
 
+def uses_triton(device: torch.device) -> bool:
+    return LAUNCHERS[device.type] is triton_kernel.Launcher
+
+
+def triton_build(batch: Batch) -> object:
+    """It is equal for batches that launch the same compiled Triton kernels."""
+    nests, shape = _nests(batch), batch.program.param.dims or (1,)
+    return tuple(map(triton_source.generate, nests)), triton_kernel.tiles_for(nests, shape)
+
+
 def build(batch: Batch) -> str | None:
-    """Builds the kernel, and says why if that fails."""
-    if LAUNCHERS[batch.device.type] is not cpp_kernel.Launcher:
+    """Builds a C++ kernel, and says why if that fails. Triton's are built by their trial."""
+    if uses_triton(batch.device):
         return None
     try:
         cpp_kernel.load(cpp_source.generate(_nests(batch)))

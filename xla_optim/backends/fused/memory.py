@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.native import NativeRunner, obstacle_to_lists
@@ -41,11 +40,11 @@ class FusedRunner(NativeRunner):
             self._scalars.fits(step)
             and self._layouts[0].match(written)
             and self._layouts[1].match(step.grads(self._batch))
-            and [list(map(Tensor.data_ptr, written))] == self._expected
+            and [list(map(self._address, written))] == self._expected
         )
 
     def _describe(self, step: Step) -> list[object]:
-        return [list(map(Tensor.data_ptr, self._written(step)))]
+        return [list(map(self._address, self._written(step)))]
 
     def _mark_written(self, step: Step) -> None:
         grads = step.grads(self._batch) if self._program.writes_grad else []

@@ -38,9 +38,9 @@ class Tables:
         """`slots` are each tensor's, up to those of scratch memory."""
         self._nest, self.count = nest, len(shapes)
         self.grids: list[Grid] = []
-        lengths = {x: _sizes(shapes, [x.axes])[:, 0] for x in nest.scratch}
+        lengths = {x: sizes_of(shapes, [x.axes])[:, 0] for x in nest.scratch}
         for loop in nest.loops:
-            sizes = _sizes(shapes, loop.merged)
+            sizes = sizes_of(shapes, loop.merged)
             tile = tile_for(loop, sizes[0].tolist())
             counts = -(-sizes // tile)
             tiles = counts.prod(1)
@@ -68,7 +68,7 @@ class Tables:
         return [scratch[start : start + self.count] for start in starts]
 
 
-def _sizes(shapes: Sequence[Sequence[int]], merged: Sequence[Sequence[int]]) -> Array:
+def sizes_of(shapes: Sequence[Sequence[int]], merged: Sequence[Sequence[int]]) -> Array:
     rows = [[math.prod(shape[axis] for axis in axes) for axes in merged] for shape in shapes]
     return np.array(rows, dtype=np.int64)
 

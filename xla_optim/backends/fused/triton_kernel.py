@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import linecache
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from xla_optim.backends.fused import triton_source
 from xla_optim.backends.fused.loops import Loop, Nest
-from xla_optim.backends.fused.tiles import Tables, Tile
+from xla_optim.backends.fused.tiles import Tables, Tile, sizes_of
 from xla_optim.backends.platforms import platform_of
 
 BLOCK = 1024
@@ -37,7 +38,7 @@ class Launcher:
         slots: Sequence[Sequence[int]],
     ) -> None:
         self._device, self._nest = device, nests[number]
-        self._kernels = load(triton_source.generate(self._nest))
+        self._kernels = load(_exact_helpers() + triton_source.generate(self._nest))
         self._tables = Tables(self._nest, shapes, slots, _tile_for)
         self._slots = torch.from_numpy(self._tables.slots).to(device)
         self._grids = [
@@ -81,6 +82,18 @@ class Launcher:
         for start in range(0, len(padded), ADDRESSES_PER_LAUNCH):
             address_writer()[(1,)](written[start:], *padded[start : start + ADDRESSES_PER_LAUNCH])
         return written
+
+
+def tiles_for(nests: Sequence[Nest], shape: Sequence[int]) -> tuple[Tile, ...]:
+    """Triton builds a kernel anew for each size of tile."""
+    loops = (loop for nest in nests for loop in nest.loops)
+    return tuple(_tile_for(loop, sizes_of([shape], loop.merged)[0].tolist()) for loop in loops)
+
+
+def _exact_helpers() -> str:
+    """Neither Triton's interpreter nor an AMD GPU runs PTX."""
+    interprets = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    return triton_source.exact_helpers(in_ptx=not (interprets or torch.version.hip))
 
 
 def _tile_for(loop: Loop, sizes: Sequence[int]) -> Tile:

@@ -34,8 +34,17 @@ SPELLING = source.COMMON | {
 }
 # In float32 Triton's `/` and sqrt are approximations.
 _ROUNDED = {
-    Op.DIV: "tl.div_rn({0} * ones, {1} * ones)",
-    Op.SQRT: "tl.sqrt_rn({0})",
+    Op.DIV: "divide({0} * ones, {1} * ones)",
+    Op.SQRT: "root({0})",
+    Op.FLOOR: "round_down({0})",
+    **dict.fromkeys((Op.ABS, Op.NORM), "magnitude({0})"),
+}
+# Triton's own forms of these flush subnormals to zero on NVIDIA GPUs, so these name the instruction.
+_EXACT = {
+    "divide": ("x, y", "div.rn.f32 $0, $1, $2;", "tl.div_rn"),
+    "root": ("x", "sqrt.rn.f32 $0, $1;", "tl.sqrt_rn"),
+    "round_down": ("x", "cvt.rmi.f32.f32 $0, $1;", "tl.floor"),
+    "magnitude": ("x", "abs.f32 $0, $1;", "tl.abs"),
 }
 _STARTS = {"sum": "0.0", "norm": "0.0", "max": 'float("-inf")', "largest": "0.0"}
 _HELPERS = """
@@ -144,6 +153,17 @@ _WIDE_ROOT = """whole = tl.sqrt(whole)
     whole = tl.where((whole > {most!r}) & (whole < float("inf")), {most!r}, whole)"""
 
 
+def exact_helpers(*, in_ptx: bool) -> str:
+    """The functions that `generate`'s text calls for IEEE's float32 results."""
+    text = ""
+    for name, (args, instruction, portable) in _EXACT.items():
+        registers = "=f" + ",f" * len(args.split())
+        ptx = f'"{instruction}", "{registers}", [{args}], tl.float32, True, 1'
+        call = f"tl.inline_asm_elementwise({ptx})" if in_ptx else f"{portable}({args})"
+        text += f"\n@triton.jit\ndef {name}({args}):\n    return {call}\n"
+    return text
+
+
 @functools.lru_cache(maxsize=1024)
 def generate(nest: Nest) -> str:
     kernels = [_HELPERS]
@@ -225,7 +245,9 @@ def _body(nest: Nest, loop: Loop, axes: str) -> Iterator[str]:
     for place, (how, term, memory, _) in enumerate(loop.reductions):
         own, part = spanned(memory), f"part{place}"
         yield f"{part} = ({name[term]} * ones).to({_MEMORY_TYPES[memory.dtype]})"
-        terms = {"norm": f"{part} * {part}", "largest": f"tl.abs({part})"}.get(how, part)
+        terms = {"norm": f"{part} * {part}", "largest": spelling[Op.ABS].format(part)}.get(
+            how, part
+        )
         terms = f"tl.where(inside, {terms}, {_STARTS[how]})"
         for axis in reversed([x for x in axes if x not in own]):
             terms = f"join_{_join(how)}({terms}, {axes.index(axis)})"
@@ -240,7 +262,7 @@ def _fold(nest: Nest, number: int, place: int) -> str:
     for size, has in zip("BRC", loop.spans(partials), strict=True):
         extents.append(f"i{size} = {size if has else 1}")
         extents.append(f"j{size} = {1 if has else f'tl.cdiv({size}, T{size})'}")
-    finish = "whole = tl.sqrt_rn(whole)"
+    finish = "whole = root(whole)"
     if partials.dtype is torch.float64:
         is_wider = nest.dtype is not torch.float64
         most = torch.finfo(nest.dtype).max

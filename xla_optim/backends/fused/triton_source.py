@@ -39,7 +39,7 @@ _ROUNDED = {
     Op.FLOOR: "round_down({0})",
     **dict.fromkeys((Op.ABS, Op.NORM), "magnitude({0})"),
 }
-# Triton's own forms of these flush subnormals to zero on NVIDIA GPUs, so these name the instruction.
+# Triton's own forms flush subnormals to zero on NVIDIA GPUs, so these name the instruction.
 _EXACT = {
     "divide": ("x, y", "div.rn.f32 $0, $1, $2;", "tl.div_rn"),
     "root": ("x", "sqrt.rn.f32 $0, $1;", "tl.sqrt_rn"),

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -17,16 +18,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
 
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-# Each has an optimizer with an ATen kernel, one with a generated kernel, and one with reductions.
-SAMPLES = (("AdamW", "SGD", "NAdam", "Adafactor"), ("Adam", "RAdam", "ASGD", "Lion", "Muon"))
 
 
 def pytest_configure(config):
     # Worker processes inherit the variable, and so share one cache that is not the user's.
     if not hasattr(config, "workerinput"):
-        cache = tempfile.TemporaryDirectory(prefix="xla_optim-tests-")
-        config.add_cleanup(cache.cleanup)
-        os.environ["XLA_OPTIM_CACHE_DIR"] = cache.name
+        temporary = tempfile.TemporaryDirectory(prefix="xla_optim-tests-")
+        config.add_cleanup(temporary.cleanup)
+        os.environ["XLA_OPTIM_CACHE_DIR"] = config.getoption("build_cache") or temporary.name
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,35 +48,35 @@ def device(request):
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--require",
-        action="append",
-        default=[],
-        choices=["xla", "triton", "libtpu"],
-        help="fail instead of skipping tests with this mark",
-    )
-    parser.addoption(
-        "--sample",
-        type=int,
-        choices=range(len(SAMPLES) + 1),
-        help=f"sweep only one of {SAMPLES}, or all the other optimizers",
+    add = parser.addoption
+    add("--no-skips", action="store_true", help="fail a test that skips, but for CUDA or libtpu")
+    add("--libtpu", action="store_true", help="run the test that needs libtpu in .venv-tpu")
+    add("--build-cache", type=os.path.abspath, help="keep generated kernels and the shim here")
+    add(
+        "--cases",
+        choices=sorted(path.stem for path in (TESTS / "selections").glob("*.txt")),
+        help="run only the cases that this list in tests/selections names",
     )
 
 
-def sample_of(name):
-    return next((i for i, names in enumerate(SAMPLES) if name in names), len(SAMPLES))
+def select(config, items, name):
+    """Each line is the start of test ids, in which * stands for anything."""
+    lines = (TESTS / "selections" / f"{name}.txt").read_text().splitlines()
+    chosen = set()
+    for line in (line for line in lines if line and not line.startswith("#")):
+        pattern = re.compile("tests/" + ".*".join(map(re.escape, line.split("*"))))
+        found = {item for item in items if pattern.match(item.nodeid)}
+        if not found and config.args_source is pytest.Config.ArgsSource.TESTPATHS:
+            raise pytest.UsageError(f"No test matches {line!r} in selections/{name}.txt")
+        chosen |= found
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    sample = config.getoption("sample")
-
-    def is_left_out(item):
-        is_sweep = item.get_closest_marker("sweep")
-        return is_sweep and sample_of(item.callspec.params["case"].name) != sample
-
-    if sample is not None:
-        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
-        items[:] = [item for item in items if not is_left_out(item)]
+    if name := config.getoption("cases"):
+        select(config, items, name)
     # The longest first, so that no worker is left with one of them at the end.
     items.sort(key=lambda item: item.path.parent.name != "integration")
 
@@ -89,13 +88,15 @@ def pytest_runtest_setup(item):
         pytest.skip("Triton is not installed")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU on this machine")
+    if item.get_closest_marker("libtpu") and not item.config.getoption("libtpu"):
+        pytest.skip("it needs libtpu, and runs only with --libtpu")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    for mark in item.config.getoption("require"):
-        if report.skipped and item.get_closest_marker(mark):
-            report.outcome = "failed"
-            report.longrepr = f"--require {mark}: this test may not be skipped ({report.longrepr})"
+    may_skip = item.get_closest_marker("cuda") or item.get_closest_marker("libtpu")
+    if report.skipped and item.config.getoption("no_skips") and not may_skip:
+        report.outcome = "failed"
+        report.longrepr = f"--no-skips: this test may not be skipped ({report.longrepr})"
     return report

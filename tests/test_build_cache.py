@@ -12,8 +12,6 @@ import torch
 
 from xla_optim import build_cache, config
 
-pytestmark = pytest.mark.core
-
 SOURCE = 'extern "C" int answer() { return ANSWER; }'
 FLAGS = ["-DANSWER=42"]
 # Forked children need no second import of torch. They run no torch op, so its threads are no risk.

@@ -8,8 +8,6 @@ import torch
 
 from xla_optim import config
 
-pytestmark = pytest.mark.core
-
 SHIM = "TORCH_DISABLE_FUNCTIONALIZATION_META_REF"
 TORCHS = "TORCH_DISABLE_FUNCTIONALIZATION_META_REFERENCE"
 BOOLEANS = [("XLA_OPTIM_WATCH", config.watch), (SHIM, config.shim)]

@@ -1,6 +1,7 @@
 """What the real TPU and GPU compilers make of an update, against torch.optim's own program.
 
-It needs neither device, and installs each compiler into an environment of its own. Cycles are the
+It needs neither device, but each compiler in an environment of its own, which you prepare with
+`.ci/env gpu -r profiling/compilers/gpu.txt`, and likewise for `tpu`. Cycles are the
 compiler's estimate for its kernels, not a measured time.
 """
 

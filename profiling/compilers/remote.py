@@ -9,12 +9,6 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# The versions that torch_xla 2.9 pairs with.
-JAX = ["jax==0.7.1", "jaxlib==0.7.1"]
-PACKAGES = {
-    "tpu": [*JAX, "libtpu==0.0.21", "requests"],
-    "gpu": [*JAX, "jax-cuda12-plugin==0.7.1", "jax-cuda12-pjrt==0.7.1", "nvidia-cuda-nvcc-cu12"],
-}
 
 
 def compile_for(chip, hlo):
@@ -26,14 +20,12 @@ def compile_for(chip, hlo):
     return json.loads(reply)
 
 
-def install(kind):
-    subprocess.run([ROOT / ".ci" / "env", kind, *PACKAGES[kind]], check=True, stdout=sys.stderr)
-
-
 @functools.cache
 def _worker(kind):
-    install(kind)
-    command = [ROOT / f".venv-{kind}/bin/python", "-I", Path(__file__).with_name("worker.py"), kind]
+    python = ROOT / f".venv-{kind}/bin/python"
+    if not python.exists():
+        sys.exit(f"First prepare the compiler: .ci/env {kind} -r profiling/compilers/{kind}.txt")
+    command = [python, "-I", Path(__file__).with_name("worker.py"), kind]
     # Where that is allowed, with no network at all.
     if (
         shutil.which("unshare")

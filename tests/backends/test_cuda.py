@@ -37,7 +37,6 @@ def over_back_ends(table):
 
 
 @over_back_ends(cases.ALL)
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("device", "dtype"),
     [
@@ -69,7 +68,6 @@ def replay(graph, ours, expected, steps):
 
 @cases.over(cases.ONE_EACH)
 @pytest.mark.parametrize("foreach", [True, False])
-@pytest.mark.sweep
 def test_replays_equal_steps(case, foreach, device):
     def groups(device):
         params = make_params(SHAPES, device)

@@ -41,7 +41,6 @@ def test_fused_is_accepted_on_any_device(device):
         assert chosen_on(device, optimizer) == "aten"
 
 
-@pytest.mark.core
 def test_cuda_gets_the_kernels_that_this_torch_has(monkeypatch):
     has_adagrad = bool(torch.version.cuda) and config.torch_release() >= (2, 9)
     assert (chosen_on("cuda", xla_optim.Adagrad(make_params([(3,)]))) == "aten") == has_adagrad
@@ -178,6 +177,5 @@ sys.exit(os.wait()[1] != 0)
 
 
 @pytest.mark.parametrize("name", ["Adam", "Lion"])
-@pytest.mark.once
 def test_a_forked_child_can_step(name):
     assert run_python("-c", FORKING, name) == ""

@@ -32,7 +32,6 @@ REDUCING = [
 
 
 @cases.over(REDUCING)
-@pytest.mark.once
 def test_sums_are_right_and_do_not_depend_on_the_threads(case):
     threads, results = torch.get_num_threads(), []
     try:

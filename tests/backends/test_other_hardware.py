@@ -1,8 +1,6 @@
 """What is laid out for TPUs and GPUs: its values on XLA:CPU, and their real compilers' figures."""
 
 import math
-import runpy
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -63,11 +61,6 @@ def figures(*arguments):
 
 @pytest.mark.libtpu
 def test_cycles_on_a_tpu():
-    pytest.importorskip("torch_xla")
-    try:
-        runpy.run_path(str(COMPILERS / "remote.py"))["install"]("tpu")
-    except subprocess.CalledProcessError:
-        pytest.skip("libtpu could not be installed, so the TPU's cycles are NOT checked")
     stochastic, guarded = figures("--tables", "features", "--chips", "v5e", "--dtypes", "bfloat16")
     assert float(stochastic[-1]) <= 1.05
     assert float(guarded[-1]) <= 1.005

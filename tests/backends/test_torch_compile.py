@@ -42,17 +42,14 @@ def check(case, backend, dtype=torch.float32, **tolerance):
 
 
 @cases.over(cases.ONE_EACH)
-@pytest.mark.sweep
 def test_one_graph_and_no_recompile(case):
     check(case, "aot_eager")
 
 
-@pytest.mark.once
 def test_inductor():
     check(cases.Case("RAdam", {"max_grad_norm": 1.0, "skip_nonfinite": True}), "inductor")
 
 
-@pytest.mark.once
 def test_inductor_keeps_the_rounding():
     check(
         cases.Case("SGD", {"rounding": "kahan"}), "inductor", torch.bfloat16, rtol=2**-6, atol=1e-5

@@ -20,7 +20,6 @@ def test_a_kernel_is_tried_first_and_a_faulty_one_gives_way_to_foreach():
     assert output.split()[-1] == "4"
 
 
-@pytest.mark.core
 def test_kernels_compile_to_vectors_and_round_without_dividing(tmp_path):
     """CI runs it with the oldest Triton for an A100, and with later ones for an H100."""
     architecture = 80 if importlib.metadata.version("triton").startswith("3.1.") else 90

@@ -24,7 +24,7 @@ from support.training import (
     xla_counts,
 )
 
-pytestmark = [pytest.mark.xla, pytest.mark.core]
+pytestmark = pytest.mark.xla
 
 _sizes = itertools.count(31)
 LARGE = (130, 130)  # Too large to pack.
@@ -64,7 +64,6 @@ SCHEDULED = [
 
 
 @cases.over(SCHEDULED)
-@pytest.mark.sweep
 def test_one_compile_whatever_the_schedule(case):
     steps = 1000 if case.name in ("Adam", "AdamW", "SGD") else 30
     optimizer = case.ours(make_params(unseen_shapes(), "xla"))
@@ -318,7 +317,6 @@ def test_eager_mode_runs_the_update_as_one_program():
     assert_same(result, train(torch.optim.AdamW(make_params(shapes)), 4))
 
 
-@pytest.mark.once
 def test_with_functionalization_off():
     script = """
 import torch, torch_xla

@@ -129,9 +129,9 @@ def a_number_that_differs_on_every_call(wrap):
 @pytest.mark.parametrize(
     "script",
     [
-        pytest.param(a_copy_through_data, marks=pytest.mark.core),
+        a_copy_through_data,
         an_argument_that_is_also_a_global,
-        pytest.param(arguments_that_share_memory_at_first, marks=pytest.mark.core),
+        arguments_that_share_memory_at_first,
         a_clone_that_changes_later,
         a_result_that_lasts,
         a_view_of_what_it_changes,
@@ -140,7 +140,7 @@ def a_number_that_differs_on_every_call(wrap):
         a_rate_on_the_cpu,
         a_change_of_dtype,
         scalar_arguments,
-        pytest.param(a_scalar_that_equals_a_number, marks=pytest.mark.core),
+        a_scalar_that_equals_a_number,
         a_number_that_differs_on_every_call,
     ],
 )

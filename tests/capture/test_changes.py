@@ -98,8 +98,8 @@ def test_each_edit(part):
     ("part", "hook"),
     [
         *(("model", hook) for hook in HOOKS if hook not in ("global hook", "patched class")),
-        pytest.param("model", "global hook", marks=pytest.mark.core),
-        pytest.param("model", "patched class", marks=pytest.mark.core),
+        ("model", "global hook"),
+        ("model", "patched class"),
         *(("step", hook) for hook in ("gradient hook", "global hook", "patched class")),
     ],
 )
@@ -186,7 +186,6 @@ def test_a_rare_branch_on_a_draw_from_numpy():
     assert 0 < results.count([-1, -1]) < 10
 
 
-@pytest.mark.core
 def test_seeding_the_device_inside_the_function():
     def program(wrap):
         @wrap
@@ -200,7 +199,6 @@ def test_seeding_the_device_inside_the_function():
     assert results[0] == results[3] == results[5] != results[4]
 
 
-@pytest.mark.core
 @parts
 def test_device_noise_is_fresh_with_no_sync_between_calls(part):
     class Noise(nn.Module):

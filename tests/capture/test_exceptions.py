@@ -94,7 +94,7 @@ def history_of(steps):
     return [snapshot(job.optimizer)] + [snapshot(job.run(1).optimizer) for _ in range(steps)]
 
 
-@pytest.mark.parametrize("part", [pytest.param("model", marks=pytest.mark.core), "step"])
+@pytest.mark.parametrize("part", ["model", "step"])
 def test_in_a_first_call(part):
     def fresh():
         torch.compiler.reset()
@@ -109,7 +109,7 @@ def test_in_a_first_call(part):
         assert trial % 3 == 2 or job.run(1).traced.products == 0, at
 
 
-@pytest.mark.parametrize("part", [pytest.param("model", marks=pytest.mark.core), "step"])
+@pytest.mark.parametrize("part", ["model", "step"])
 def test_in_a_later_call(part):
     history, job, done = history_of(125), Steady(xla_optim.capture, part).run(3), 4
     total, _ = inject(lambda: job.call(job.inputs))

@@ -32,7 +32,6 @@ def description(model):
     }
 
 
-@pytest.mark.core
 def test_it_is_captured_in_place():
     job = Job(xla_optim.capture, part=None)
     before = description(job.model)
@@ -57,7 +56,6 @@ def saved_and_loaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.core
 def test_a_copy_computes_with_its_own_weights():
     model = Job(xla_optim.capture).run(3).model.eval()
     inputs, reference = torch.randn(5, 4).to("xla"), Net().to("xla").eval()
@@ -95,7 +93,6 @@ def dynamo_settings():
     return {name: repr(getattr(config, name)) for name in config._config}
 
 
-@pytest.mark.core
 @parts
 def test_no_setting_of_dynamo_changes(part):
     seen = []
@@ -137,7 +134,6 @@ def test_the_users_own_compile_inside_a_captured_function_keeps_its_settings():
     assert len(seen) == 2 and seen[1] == seen[0]
 
 
-@pytest.mark.core
 @parts
 def test_a_dropped_model_is_freed(part):
     def step(model, optimizer, inputs):

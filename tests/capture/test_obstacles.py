@@ -96,7 +96,6 @@ def train_captured(middle, steps=3):
     return outcome, caught, metrics.counter_value("xla::addmm")
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("middle", CAUSES)
 def test_the_rest_is_recorded_and_one_warning_names_the_line(middle):
     outcome, caught, products = train_captured(middle)

@@ -17,7 +17,6 @@ def with_batch_norm():
     return Net(norm=nn.BatchNorm1d)
 
 
-@pytest.mark.core
 @parts
 def test_dropout_batch_norm_and_a_schedule(part):
     def optimizer(model):
@@ -40,7 +39,6 @@ def test_an_optimizer_of_torchs(part):
     compare(lambda job: job.run(4), part, optimizer=optimizer)
 
 
-@pytest.mark.core
 @parts
 def test_a_warm_step_is_one_launch_that_donates_as_usual(part):
     def counts_of(job):
@@ -119,7 +117,6 @@ def test_tied_weights():
     assert job.model.layers[1].weight is job.model.layers[0].weight
 
 
-@pytest.mark.core
 @parts
 def test_autocast(part):
     def program(wrap):
@@ -132,7 +129,6 @@ def test_autocast(part):
     assert products == 0 < usual_products
 
 
-@pytest.mark.core
 @parts
 def test_checkpointing_of_torch_xla(part):
     from torch_xla.utils.checkpoint import checkpoint
@@ -147,7 +143,6 @@ def test_checkpointing_of_torch_xla(part):
     compare(lambda job: job.run(4), part, build=Checkpointed)
 
 
-@pytest.mark.core
 def test_backward_outside_a_captured_function():
     def script(job):
         loss_of = job.wrap(lambda x: job.model(x).square().mean())

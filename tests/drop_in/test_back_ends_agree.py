@@ -9,8 +9,6 @@ from support import cases
 from support.places import on, values
 from support.training import assert_same, backends_of, give_grads, make_params, sync, train
 
-pytestmark = pytest.mark.core
-
 
 @on("foreach", "tensor", "xla")
 @pytest.mark.parametrize(("before", "after"), [(0, 5), (5, 0)])

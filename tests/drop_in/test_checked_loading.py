@@ -12,8 +12,6 @@ import xla_optim
 from support.places import assert_filled, on, run
 from support.training import assert_identical, snapshot
 
-pytestmark = pytest.mark.core
-
 
 def check_refusal(build, spoil, name, errors=ValueError):
     optimizer, untouched = run(build()), run(build())

@@ -11,8 +11,6 @@ from support import cases
 from support.places import Place, assert_filled, fill_grads, not_on_aten, run
 from support.training import assert_same, make_params
 
-pytestmark = pytest.mark.core
-
 CPU = Place("tensor")
 NAMES = ["_store", "_update", "_stepper", "rule", "backends", "skipped_steps", "grad_norm"]
 

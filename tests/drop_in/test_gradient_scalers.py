@@ -12,8 +12,6 @@ from support.offline import forbid_metadata_queries
 from support.places import assert_filled, wherever_installed
 from support.training import sync
 
-pytestmark = pytest.mark.core
-
 with_each_flag = pytest.mark.parametrize(
     "flags",
     [{}, {"fused": True}, {"skip_nonfinite": True}, {"max_grad_norm": 10.0}],

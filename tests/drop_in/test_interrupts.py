@@ -12,8 +12,6 @@ import xla_optim
 from support.places import fill_grads, on, run, values
 from support.training import sync
 
-pytestmark = pytest.mark.core
-
 SOURCES = tuple(str(Path(module.__file__).parent) for module in (xla_optim, torch.optim))
 KEYS = {"step", "exp_avg", "exp_avg_sq"}
 

@@ -6,8 +6,6 @@ import xla_optim
 
 from support.places import assert_filled, run
 
-pytestmark = pytest.mark.core
-
 with_each_option = pytest.mark.parametrize(
     ("option", "value"), [("max_grad_norm", 10.0), ("skip_nonfinite", True)]
 )

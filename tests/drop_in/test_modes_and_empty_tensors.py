@@ -12,8 +12,6 @@ from support import places
 from support.places import assert_filled, fill_grads, on, run
 from support.training import assert_same, train
 
-pytestmark = pytest.mark.core
-
 
 @pytest.mark.parametrize("through", ["state_dict", "state"])
 def test_reading_state_in_inference_mode(through, where):

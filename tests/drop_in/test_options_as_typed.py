@@ -8,8 +8,6 @@ import xla_optim
 from support.places import Place, assert_filled, not_on_aten, run
 from support.training import assert_identical, assert_same, make_params, train
 
-pytestmark = pytest.mark.core
-
 CPU = Place("tensor")
 
 

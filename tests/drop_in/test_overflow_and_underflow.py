@@ -12,8 +12,6 @@ import xla_optim
 from support.places import assert_filled, fill_grads, not_on_aten, run, values
 from support.training import sync
 
-pytestmark = pytest.mark.core
-
 
 @pytest.mark.parametrize("name", sorted(xla_optim.optimizers.BY_NAME))
 def test_float16_state_is_refused_where_a_rule_divides_by_it(name):

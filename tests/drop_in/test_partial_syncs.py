@@ -13,7 +13,7 @@ import xla_optim
 
 from support.training import assert_same, give_grads, snapshot, sync
 
-pytestmark = [pytest.mark.core, pytest.mark.xla]
+pytestmark = pytest.mark.xla
 
 
 def build(kind, device):

@@ -9,8 +9,6 @@ from support import places
 from support.places import assert_filled, on, run, values
 from support.training import assert_same, train
 
-pytestmark = pytest.mark.core
-
 
 def test_tying_after_a_step(where):
     a, b = where.zeros()

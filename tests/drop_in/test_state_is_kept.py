@@ -11,8 +11,6 @@ import xla_optim
 from support.places import assert_filled, run
 from support.training import assert_identical, snapshot
 
-pytestmark = pytest.mark.core
-
 
 def after_one_skip(params):
     return run(run(xla_optim.Adam(params, skip_nonfinite=True)), grad=math.nan)

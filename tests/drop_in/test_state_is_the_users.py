@@ -15,8 +15,6 @@ from support import places
 from support.places import assert_filled, on, run, values, wherever_installed
 from support.training import run_python, sync
 
-pytestmark = pytest.mark.core
-
 
 def with_momentum(where):
     """After one step, so that the buffers are 1 and the weights -1."""

@@ -11,8 +11,6 @@ import xla_optim
 from support.places import wherever_installed
 from support.training import assert_same, make_params, params_of, snapshot, sync
 
-pytestmark = pytest.mark.core
-
 SHAPES = [(3, 2), (3, 2), (4,)]
 
 

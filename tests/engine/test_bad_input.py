@@ -19,8 +19,6 @@ from support.training import (
     train,
 )
 
-pytestmark = pytest.mark.core
-
 
 def spoil_with_integers(optimizer, params):
     params.append(to_device(torch.ones(2, dtype=torch.int32), params[0].device))

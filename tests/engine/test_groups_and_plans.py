@@ -11,8 +11,6 @@ from xla_optim.engine import stepper
 from support import cases
 from support.training import assert_same, make_params, train, xla_counts
 
-pytestmark = pytest.mark.core
-
 
 def layerwise(kind, shapes, device, **options):
     params = make_params(shapes, device)
@@ -27,7 +25,6 @@ def plan_of(optimizer):
 
 @cases.over(cases.ONE_EACH)
 @pytest.mark.parametrize("options", [{}, {"skip_nonfinite": True}, {"foreach": True}], ids=str)
-@pytest.mark.sweep
 def test_one_group_for_each_parameter(case, options, device):
     def missing(step):
         return (1,) if step == 2 else ()
@@ -50,7 +47,6 @@ def test_scalar_state_may_follow_each_groups_numbers(device):
     assert etas == pytest.approx([0.01, 0.5], rel=1e-3)
 
 
-@pytest.mark.once
 def test_a_thousand_groups(device):
     ours = train(layerwise(xla_optim.SGD, [(2,)] * 1000, device, momentum=0.9), 2)
     assert len(plan_of(ours).batches) == 1

@@ -52,7 +52,6 @@ def seeded(examples):
 @pytest.mark.filterwarnings("ignore:None of the")
 @seeded(150)
 @given(runs())
-@pytest.mark.once
 def test_on_cpu(run):
     check(run, "cpu")
 

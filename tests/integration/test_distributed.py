@@ -22,7 +22,6 @@ def test_launch_zero_and_fsdp():
     assert "passed" in run_python("-m", "support.offline", JOBS / "replicas.py")
 
 
-@pytest.mark.once
 def test_ddp_and_fsdp2_on_two_gloo_ranks(tmp_path):
     assert run_python(JOBS / "gloo.py", tmp_path / "store").count("passed") == 2
 

@@ -60,7 +60,6 @@ print(sys.argv, __name__, input(), sitecustomize.OWN, type(optimizer).__module__
         (["-m", "train"], "signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
     ],
 )
-@pytest.mark.once
 def test_arguments_streams_signals_and_the_exit_code_are_the_scripts(
     target, ending, code, tmp_path
 ):
@@ -82,7 +81,6 @@ def test_arguments_streams_signals_and_the_exit_code_are_the_scripts(
     assert done.returncode == code
 
 
-@pytest.mark.once
 def test_under_torchrun(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import torch; print(type(torch.optim.Adam([torch.ones(1)])).__module__)")

@@ -15,7 +15,7 @@ from support.rules import batched_mix, elementwise_mix, optimizer_for, shaped_mi
 from support.training import backends_of, give_grads, make_params, snapshot, train
 
 BACKENDS = [
-    pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.core]),
+    pytest.param("xla", marks=pytest.mark.xla),
     "kernel",
     "foreach",
     "tensor",

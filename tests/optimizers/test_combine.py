@@ -22,8 +22,6 @@ from support.training import (
     xla_counts,
 )
 
-pytestmark = pytest.mark.core
-
 MUON, ADAMW = cases.Case("Muon", {"lr": 2e-3}), cases.Case("AdamW", {"lr": 0.01})
 SHAPES = [(5, 3), (5, 3), (7,), (2, 3, 4)]
 

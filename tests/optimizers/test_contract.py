@@ -23,8 +23,6 @@ from support.training import (
     train,
 )
 
-pytestmark = pytest.mark.core
-
 
 def both(script, device, name="Adam", shapes=cases.SHAPES):
     """Runs `script(optimizer class, params)` for ours and for torch's, and compares the results."""
@@ -110,7 +108,6 @@ def test_schedulers(scheduler, name, device):
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"]
 )
-@pytest.mark.sweep
 def test_a_copy_trains_on_by_itself(case, clone, device):
     # No 0-d tensors: on torch_xla 2.5 two equal ones share a buffer, which a step then frees.
     original = train(case.ours(make_params(case.shapes[:4], device)), 2)
@@ -121,7 +118,6 @@ def test_a_copy_trains_on_by_itself(case, clone, device):
 
 
 @cases.over(cases.ONE_EACH)
-@pytest.mark.sweep
 def test_gradients_are_left_alone_and_may_come_and_go(case, device):
     def missing(step):
         return [(0,), (), (1, 2), (0, 1, 2, 3, 4), ()][step]

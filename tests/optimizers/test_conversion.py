@@ -8,7 +8,6 @@ from support.training import assert_same, make_params, params_of, train
 
 
 @cases.over(cases.IN_TORCH)
-@pytest.mark.sweep
 def test_a_converted_optimizer_carries_on(case, device):
     def build(where):
         params = make_params(case.shapes, where)

@@ -8,8 +8,6 @@ import xla_optim
 from support import references
 from support.training import give_grads, make_params, sync
 
-pytestmark = pytest.mark.core
-
 
 def grid(x):
     return [block for row in x.chunk(2, 0) for block in row.chunk(3, 1)]

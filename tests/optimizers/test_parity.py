@@ -9,7 +9,6 @@ from support import cases
 from support.training import assert_same, backends_of, make_params, params_of, snapshot, train
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-XLA_MARKS = [pytest.mark.xla, pytest.mark.core]
 
 
 def supports(backend, case, dtype):
@@ -21,18 +20,13 @@ def supports(backend, case, dtype):
     return backend != "kernel" or case.elementwise
 
 
-def native_marks(backend, dtype):
-    """Each generated kernel takes a second to build."""
-    return [pytest.mark.sweep] if backend == "kernel" and dtype is not torch.float32 else []
-
-
 def table(dtypes):
     return [
         pytest.param(case, backend, dtype, id=f"{case}-{backend}-{str(dtype)[6:]}", marks=marks)
         for case in cases.ALL
         for dtype in dtypes
         for backend in xla_optim.config.BACKENDS
-        for marks in [XLA_MARKS if backend == "xla" else native_marks(backend, dtype)]
+        for marks in [pytest.mark.xla if backend == "xla" else ()]
         if supports(backend, case, dtype)
     ]
 
@@ -86,7 +80,6 @@ def test_narrow_dtypes_compute_in_float32(case, backend, dtype, monkeypatch):
 
 @cases.over(cases.ALL)
 @pytest.mark.parametrize("backend", ["default", "foreach", "tensor"])
-@pytest.mark.sweep
 def test_capturable_keeps_the_scalar_maths_in_tensors(case, backend, monkeypatch):
     if backend != "default":
         monkeypatch.setenv("XLA_OPTIM_BACKEND", backend)
@@ -101,7 +94,6 @@ def test_capturable_keeps_the_scalar_maths_in_tensors(case, backend, monkeypatch
 
 @cases.over(cases.ALL)
 @pytest.mark.xla
-@pytest.mark.sweep
 def test_scalar_maths_on_the_xla_device(case):
     ours = train(case.ours(make_params(case.shapes, "xla"), skip_nonfinite=True), 15)
     assert_same(ours, train(case.reference(make_params(case.shapes)), 15), **case.tolerance)
@@ -139,7 +131,6 @@ LONG_ROWS = [(33, 32)] * 3  # Their state is packed, but each parameter is updat
 
 @cases.over([case for case in cases.ONE_EACH if case.elementwise])
 @pytest.mark.xla
-@pytest.mark.core
 def test_packs_with_long_rows(case):
     def missing(step):
         return (1,) if step == 0 else ()  # From then on, the rows' counts differ.

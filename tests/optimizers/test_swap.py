@@ -16,8 +16,6 @@ from xla_optim import config, swap
 from support import cases
 from support.training import assert_same, give_grads, make_params, params_of, snapshot, sync, train
 
-pytestmark = pytest.mark.core
-
 SCRIPTS_OWN = {"max_grad_norm": 1e-3, "rounding": "up", "ema_decay": 0.5, "skipped_steps": "a"}
 
 

@@ -60,7 +60,6 @@ def command(capfd):
 
 
 @pytest.mark.xla
-@pytest.mark.core
 def test_table_names_the_line_and_the_script_keeps_its_arguments(command):
     import torch_xla  # noqa: F401
 

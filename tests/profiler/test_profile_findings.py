@@ -49,7 +49,6 @@ READS = {
 }
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("spelling", READS)
 def test_host_read_however_spelled(spelling):
     def read(loss, step):
@@ -99,7 +98,6 @@ def test_reads_in_the_warmup_count_only_if_nothing_follows():
     assert "within the warm-up" in short.notes[0]
 
 
-@pytest.mark.core
 def test_fallback_op():
     def fall_back(loss, step):
         loss.detach().median()
@@ -136,7 +134,6 @@ def test_read_in_a_backward_hook_is_put_on_the_backward_call():
     assert finding.count == 2 and ".backward()" in source(finding)
 
 
-@pytest.mark.core
 def test_changing_constant_is_told_from_numbers_that_may_change():
     def change(loss, step):
         loss = loss * (step + 0.25)
@@ -218,7 +215,6 @@ def test_clipping_points_to_max_grad_norm():
     assert "clip_grad_norm_" in source(finding) and "max_grad_norm" in finding.remedy
 
 
-@pytest.mark.core
 def test_torch_adam_is_slow_in_meta_references():
     report = profiled(Training(torch.optim.Adam, tensors=3), 7)
     ops = {op.name: op for op in report.ops}

@@ -18,7 +18,6 @@ def phases_of(report, number):
 
 
 @pytest.mark.xla
-@pytest.mark.core
 def test_steps_are_counted_and_probed_ones_are_not_timed():
     training = Training.uncompiled()
     with profile() as report:
@@ -52,7 +51,6 @@ def test_profiling_changes_neither_graphs_nor_results():
 
 
 @pytest.mark.xla
-@pytest.mark.core
 @pytest.mark.parametrize("failing_step", [2, 4])
 def test_exception_in_step_keeps_the_report_and_removes_all_hooks(failing_step):
     def fail(param, step):

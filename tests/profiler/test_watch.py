@@ -19,7 +19,6 @@ def caught():
 
 
 @pytest.mark.xla
-@pytest.mark.core
 def test_one_warning_for_many_reads(caught):
     training = Training(tensors=3, extra=lambda param, step: param.grad.sum().item())
     watch(training.optimizer)

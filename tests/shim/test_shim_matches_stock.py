@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.xla, pytest.mark.core]
+pytestmark = pytest.mark.xla
 
 
 @pytest.fixture(scope="module")

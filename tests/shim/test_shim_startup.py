@@ -8,8 +8,6 @@ import torch
 
 from xla_optim import config, shim, skip_meta_reference
 
-pytestmark = pytest.mark.core
-
 IMPORT_ONLY = """
 import sys, torch, xla_optim
 assert "torch_xla" not in sys.modules

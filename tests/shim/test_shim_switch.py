@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xla_optim import config, shim, skip_meta_reference
 
-pytestmark = [pytest.mark.xla, pytest.mark.core]
+pytestmark = pytest.mark.xla
 
 
 @pytest.fixture(autouse=True)

@@ -83,7 +83,6 @@ def test_both_ways_with_torch(case, route, device, tmp_path):
     assert_same(last, train(case.reference(make_params(case.shapes)), 6), **case.tolerance)
 
 
-@pytest.mark.core
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_what_a_new_optimizer_lacks_is_loaded_in_place(device, tmp_path):
     def build():
@@ -100,7 +99,6 @@ def test_what_a_new_optimizer_lacks_is_loaded_in_place(device, tmp_path):
 
 
 @pytest.mark.xla
-@pytest.mark.core
 def test_xm_save_of_state_that_is_held_across_steps(tmp_path):
     options = {"lr": 0.1, "skip_nonfinite": True}  # The counts are packed too.
     ours = xla_optim.Adam(make_params(cases.SHAPES, "xla"), **options)
@@ -119,7 +117,6 @@ def test_xm_save_of_state_that_is_held_across_steps(tmp_path):
 
 
 @pytest.mark.xla
-@pytest.mark.core
 def test_state_goes_to_the_device_tensor_by_tensor():
     shapes = [(160, 128)] * 4
     assert_state_is_not_built_up(lambda x: xla_optim.AdamW(make_params(shapes, "xla", x)), shapes)
@@ -152,7 +149,6 @@ def with_foreign_flags(saved, device):
     saved["param_groups"][0].update(fused=True, capturable=True, foreach=True)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     "age", [with_integer_steps, with_steps_on_the_device, without_newer_options, with_foreign_flags]
 )
@@ -170,7 +166,6 @@ def test_old_and_foreign_checkpoints(age, device):
 
 
 @pytest.mark.xla
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("name", "options"),
     [("Adam", {}), ("AdamW", {}), ("SGD", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5})],
@@ -203,7 +198,6 @@ def saved_by(kind, shapes=cases.SHAPES, change=lambda saved: None):
     return saved
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -243,7 +237,6 @@ def test_a_misfit_is_refused_and_changes_nothing(make, message, device):
     )
 
 
-@pytest.mark.core
 def test_loading_shares_nothing_and_loses_nothing(device):
     shapes = [*cases.SHAPES, (200, 200)]
     source = train(xla_optim.Adam(make_params(shapes, device)), 2)
@@ -287,7 +280,6 @@ releases.check(torch.load(sys.argv[1], weights_only=True), {device!r}, exact=Tru
     run_python("-c", script, tmp_path / "saved.pt")
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     "path", sorted(Path(__file__).parents[1].glob("fixtures/*.pt")), ids=lambda p: p.stem
 )

@@ -11,8 +11,6 @@ import xla_optim
 from support import cases
 from support.training import assert_same, give_grads, make_params, params_of, sync, train
 
-pytestmark = pytest.mark.core
-
 
 def move_to_cpu(optimizer, params):
     """As Lightning does after `fit`."""

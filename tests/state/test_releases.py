@@ -16,8 +16,6 @@ from support import narrow_releases, releases, surface
 from support.own_rule import Damped
 from support.training import assert_same, make_params, params_of, snapshot, to_device, train
 
-pytestmark = pytest.mark.core
-
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 VERSIONS = sorted(path.stem for path in FIXTURES.glob("*.pt"))
 PICKLES = [

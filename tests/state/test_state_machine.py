@@ -6,7 +6,7 @@ import xla_optim
 
 from support import machine
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:None of the")]
+pytestmark = pytest.mark.filterwarnings("ignore:None of the")
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,6 @@ pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:None of the")
     [(where, case) for where in machine.ON_CPU for case in machine.cases_for(where)],
     ids=str,
 )
-@pytest.mark.sweep
 def test_on_cpu(where, case):
     machine.run(where, case, seed=0, examples=3)
 

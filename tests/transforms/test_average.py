@@ -23,8 +23,6 @@ from support.training import (
     xla_counts,
 )
 
-pytestmark = pytest.mark.core
-
 
 def weights(optimizer):
     return [param.detach().cpu().clone() for param in params_of(optimizer)]
@@ -48,7 +46,6 @@ def follow(optimizer, decays):
 
 
 @cases.over(cases.ONE_EACH)
-@pytest.mark.sweep
 def test_it_is_the_average_and_changes_no_update(case, device):
     ours = case.ours(make_params(case.shapes, device), ema_decay=0.9)
     expected = follow(ours, [0.1, 0.0, 0.9, 1.0, 0.99])

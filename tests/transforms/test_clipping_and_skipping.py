@@ -22,12 +22,9 @@ from support.training import (
     xla_counts,
 )
 
-pytestmark = pytest.mark.core
-
 
 @cases.over(cases.ONE_EACH)
 @pytest.mark.parametrize("norm_type", [2, math.inf])
-@pytest.mark.sweep
 def test_clipping_is_torchs(case, norm_type, device):
     def groups(where):
         params = make_params(case.shapes, where) + make_params([(2, 2)], where, torch.float64)
@@ -90,7 +87,6 @@ def poisoned_step(optimizer, poison):
 
 
 @cases.over([*cases.ONE_EACH, cases.Case("SGD", {"momentum": 0.9, "dampening": 0.5})])
-@pytest.mark.sweep
 def test_skipped_steps_leave_no_trace(case, device):
     ours = case.ours(make_params(case.shapes, device), skip_nonfinite=True)
     assert ours.skipped_steps.item() == 0

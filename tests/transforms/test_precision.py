@@ -23,7 +23,7 @@ over_modes = pytest.mark.parametrize("mode", MODES, ids=["master", "kahan", "sto
 
 @pytest.fixture(
     params=[
-        pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.core]),
+        pytest.param("xla", marks=pytest.mark.xla),
         "kernel",
         "foreach",
         "tensor",
@@ -65,7 +65,6 @@ def test_by_default_they_vanish_as_in_torch(where):
 
 @cases.over(cases.ONE_EACH)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.sweep
 def test_master_weights_follow_float32(case, dtype, device):
     ours = snapshot(
         train(case.ours(make_params(case.shapes, device, dtype), master_weights=True), 8)
@@ -79,7 +78,6 @@ def test_master_weights_follow_float32(case, dtype, device):
 
 @cases.over(cases.ONE_EACH)
 @pytest.mark.parametrize("rounding", ["kahan", "stochastic"])
-@pytest.mark.sweep
 def test_every_rule_takes_every_rounding(case, rounding, device):
     params = make_params(case.shapes, device, torch.bfloat16)
     ours = snapshot(train(case.ours(params, rounding=rounding, state_dtype=torch.float32), 3))

@@ -160,5 +160,5 @@ def test_a_mistake_in_the_shapes_is_the_users_own_error_and_spoils_nothing():
     ],
 )
 def test_bad_arguments(arguments, error):
-    with pytest.raises(error, match="capture|strict"):
+    with pytest.raises(error, match=r"capture|strict"):
         xla_optim.capture(**arguments)

@@ -12,12 +12,9 @@ def run_python():
     """Runs a fresh interpreter with none of our variables set but the given ones."""
 
     def run(*arguments, **variables):
-        inherited = {k: v for k, v in os.environ.items() if k not in config.VARIABLES or k == "CXX"}
-        environment = {
-            **inherited,
-            "XLA_OPTIM_CACHE_DIR": os.environ["XLA_OPTIM_CACHE_DIR"],
-            **variables,
-        }
+        kept = ("CXX", "XLA_OPTIM_CACHE_DIR")
+        inherited = {k: v for k, v in os.environ.items() if k not in config.VARIABLES or k in kept}
+        environment = inherited | variables
         command = [sys.executable, *map(str, arguments)]
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr

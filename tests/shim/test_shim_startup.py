@@ -1,6 +1,7 @@
 """What importing the package does, and what happens when the shim cannot run."""
 
 import json
+import os
 import warnings
 
 import pytest
@@ -109,11 +110,11 @@ def test_status_compiles_nothing(unloaded, tmp_path):
 
 
 @pytest.mark.xla
-def test_build_fills_the_cache_and_leaves_the_shim_off(monkeypatch, shim_cache):
+def test_build_fills_the_cache_and_leaves_the_shim_off(monkeypatch):
     monkeypatch.setattr(shim, "_library", None)
     built = shim.build()
     assert (built.enabled, built.reason) == (False, None)
-    assert built.path.is_relative_to(shim_cache)
+    assert built.path.is_relative_to(os.environ["XLA_OPTIM_CACHE_DIR"])
     monkeypatch.setattr(shim, "_library", None)
     assert shim.status() == built
 

@@ -36,33 +36,40 @@ def over_back_ends(table):
     return pytest.mark.parametrize(("case", "flags"), rows, ids=str)
 
 
-@over_back_ends(cases.ALL)
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [
-        ("cpu", torch.float32),
-        *(
-            pytest.param("cuda", dtype, marks=pytest.mark.cuda)
-            for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-        ),
-    ],
-    ids=str,
-)
-def test_parity_with_the_cpu(case, flags, device, dtype):
-    steps = 10 if dtype.itemsize > 2 else 1
+def check_parity(case, flags, device, dtype):
+    """A 16-bit step is a float32 step, rounded once."""
+    steps, via = (10, None) if dtype.itemsize > 2 else (1, dtype)
+    case = case.in_dtype(dtype)
     if flags.get("foreach") and torch.is_tensor(case.options.get("lr")):
         flags = flags | {"capturable": True}  # As torch does, the constructor asks for that.
     ours = train(case.ours(make_params(SHAPES, device, dtype), **flags), steps)
-    expected = train(case.ours(make_params(SHAPES, dtype=dtype), foreach=False), steps)
+    params = make_params(SHAPES, dtype=torch.float32 if via else dtype, via=via)
+    expected = train(case.reference(params), steps, via=via)
     rtol = max(1e-4, torch.finfo(dtype).eps)
-    assert_same(ours, expected, rtol=rtol, atol=10 * case.tolerance["atol"], equal_nan=True)
+    assert_same(ours, expected, rtol=rtol, atol=10 * case.tolerance["atol"], check_dtype=not via)
+
+
+@pytest.mark.cuda
+@over_back_ends(cases.ALL)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str
+)
+def test_parity_with_the_cpu(case, flags, dtype):
+    check_parity(case, flags, "cuda", dtype)
+
+
+@cases.over(cases.ONE_EACH)
+def test_parity_on_long_cpu_tensors(case):
+    """The tensors of test_parity.py are too short for vector loops and threads."""
+    check_parity(case, {}, "cpu", torch.float32)
 
 
 def replay(graph, ours, expected, steps):
     for step in steps:
-        sources = params_of(train(expected, 1, start=step))
-        for param, source in zip(params_of(ours), sources, strict=True):
+        give_grads(params_of(expected), step)
+        for param, source in zip(params_of(ours), params_of(expected), strict=True):
             param.grad.copy_(source.grad)
+        expected.step()
         graph.replay()
 
 
@@ -74,7 +81,7 @@ def test_replays_equal_steps(case, foreach, device):
         return [{"params": params[:2]}, {"params": params[2:], "lr": 0.003}]
 
     ours = warm_up(case.ours(groups(device), capturable=True, foreach=foreach), 2)
-    expected = train(case.ours(groups("cpu"), foreach=False), 2)
+    expected = train(case.reference(groups("cpu")), 2)
     replay(captured(ours), ours, expected, range(2, 8))
     assert_same(ours, expected, rtol=1e-4, atol=10 * case.tolerance["atol"])
 
@@ -90,7 +97,7 @@ def test_replays_equal_steps(case, foreach, device):
 )
 def test_what_has_no_counts_needs_no_capturable(case, steps, device):
     ours = warm_up(case.ours(make_params(SHAPES, device)), steps)
-    expected = train(case.ours(make_params(SHAPES)), steps)
+    expected = train(case.reference(make_params(SHAPES)), steps)
     give_grads(params_of(ours), 0)
     replay(captured(ours), ours, expected, range(steps, 4))
     torch.testing.assert_close(
@@ -148,7 +155,7 @@ def test_what_a_graph_points_at_lives_as_long_as_the_optimizer(disturbance, name
 def test_cuda_graph_replay_with_a_live_lr(case, flags, features):
     lr = torch.tensor(1e-2, device="cuda")
     ours = case.ours(make_params(SHAPES, "cuda"), lr=lr, capturable=True, **flags, **features)
-    expected = train(case.ours(make_params(SHAPES), lr=1e-2, **features), 2)
+    expected = train(case.reference(make_params(SHAPES), lr=1e-2, **features), 2)
     graph = captured(warm_up(ours, 2))
     for step in range(2, 9):
         lr.fill_(1e-2 / step)

@@ -20,6 +20,7 @@ from support.training import (
     make_params,
     params_of,
     run_python,
+    snapshot,
     train,
 )
 
@@ -145,19 +146,24 @@ def test_joined_tensors_keep_their_own_noise_and_counts():
 
 @pytest.mark.parametrize("flags", [{}, {"fused": True}, {"foreach": True}], ids=str)
 def test_float32_gradients_for_bfloat16_weights(flags):
-    results = []
-    for own in (flags, {"foreach": False}):
-        params = make_params([(70,), (5, 3)], dtype=torch.bfloat16)
-        give_grads(params, 0)
-        for param in params:
-            param.grad.data = param.grad.float() * 1.001  # As `grad_dtype` gives from torch 2.10.
-        results.append(xla_optim.AdamW(params, master_weights=True, max_grad_norm=1.0, **own))
-        results[-1].step()
-    assert backends_of(results[0]) == {"foreach" if "foreach" in flags else "kernel"}
-    assert_same(*results)
-    plain = xla_optim.AdamW(params_of(results[0]), **flags)
+    params = make_params([(70,), (5, 3)], dtype=torch.bfloat16)
+    wide = make_params([(70,), (5, 3)], via=torch.bfloat16)
+    give_grads(params, 0)
+    for param, other in zip(params, wide, strict=True):
+        param.grad.data = param.grad.float() * 1.001  # As `grad_dtype` gives from torch 2.10.
+        other.grad = param.grad.clone()
+    case = cases.Case("AdamW", {"max_grad_norm": 1.0})
+    ours, reference = case.ours(params, master_weights=True, **flags), case.reference(wide)
+    ours.step()
+    reference.step()
+    assert backends_of(ours) == {"foreach" if "foreach" in flags else "kernel"}
+    actual = snapshot(ours)
+    masters = [state.pop("master_weight") for state in actual["state"].values()]
+    torch.testing.assert_close(actual["params"], [x.bfloat16() for x in masters], rtol=0, atol=0)
+    assert_same(actual | {"params": masters}, reference)
+    plain = xla_optim.AdamW(params, **flags)
     plain.step()
-    assert backends_of(plain) == backends_of(results[0])
+    assert backends_of(plain) == backends_of(ours)
 
 
 FORKING = """

@@ -1,6 +1,7 @@
 """Generated kernels for rules and features that reduce."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -31,6 +32,21 @@ REDUCING = [
 ]
 
 
+def keeping_axes(reduce):
+    return lambda x, dim=None: reduce(x) if dim is None else reduce(x, dim=dim, keepdim=True)
+
+
+# What the rules here take from `ops`, in plain torch.
+TORCH_OPS = SimpleNamespace(
+    sum=keeping_axes(torch.sum),
+    max=keeping_axes(torch.amax),
+    norm=keeping_axes(torch.linalg.vector_norm),
+    sum_all=lambda x, name: x.sum(),
+    where=torch.where,
+    zeros=torch.zeros,
+)
+
+
 @cases.over(REDUCING)
 def test_sums_are_right_and_do_not_depend_on_the_threads(case):
     threads, results = torch.get_num_threads(), []
@@ -42,7 +58,7 @@ def test_sums_are_right_and_do_not_depend_on_the_threads(case):
         torch.set_num_threads(threads)
     assert backends_of(results[0]) == {"kernel"}
     assert_identical(*results)
-    exact = case.ours(make_params(SHAPES, dtype=torch.float64, via=torch.float32), foreach=False)
+    exact = case.reference(make_params(SHAPES, dtype=torch.float64, via=torch.float32))
     if case.name == "Adafactor":
         exact.param_groups[0]["eps"] = (torch.finfo(torch.float32).eps, 1e-3)
     assert_same(results[0], train(exact, 2, via=torch.float32), check_dtype=False)
@@ -58,50 +74,52 @@ def test_one_build_serves_all_matrices():
 @pytest.mark.parametrize("bad", [0.0, math.nan])
 def test_every_reduction_over_every_axis(bad):
     kind = optimizer_for(lambda p, g, state, hyper: (reductions_mix(ops, p, g), {}))
-    results = [kind(make_params([(3, 70, 1100)]), fused=fused) for fused in (True, False)]
-    for optimizer in results:
-        give_grads(params_of(optimizer), 0)
-        params_of(optimizer)[0].grad[1, 69, 7] = bad
-        optimizer.step()
-    assert_same(*results, rtol=1e-4, atol=1e-4, equal_nan=True)
+    for fused in (True, False):
+        (param,) = params = make_params([(3, 70, 1100)])
+        give_grads(params, 0)
+        param.grad[1, 69, 7] = bad
+        expected = reductions_mix(TORCH_OPS, param.detach().double(), param.grad.double())
+        kind(params, fused=fused).step()
+        torch.testing.assert_close(param, expected.float(), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize(
     "update",
     [
-        lambda p, g: p - ops.sum(g, 1).reshape(1, 4),
-        lambda p, g: (
-            p - ops.sum(g.reshape(2, 8), 0).reshape(2, 4).reshape(8, 1).T @ ops.zeros((8, 1))
+        lambda m, p, g: p - m.sum(g, 1).reshape(1, 4),
+        lambda m, p, g: (
+            p - m.sum(g.reshape(2, 8), 0).reshape(2, 4).reshape(8, 1).T @ m.zeros((8, 1))
         ),
-        lambda p, g: p - ops.max(ops.norm(g.reshape(2, 8), 1)),
+        lambda m, p, g: p - m.max(m.norm(g.reshape(2, 8), 1)),
     ],
     ids=["rows as columns", "products", "other axes"],
 )
 def test_what_leaves_the_parameters_axes_is_declined(update):
-    kind = optimizer_for(lambda p, g, state, hyper: (update(p, g), {}))
+    kind = optimizer_for(lambda p, g, state, hyper: (update(ops, p, g), {}))
     ours = train(kind(make_params([(4, 4)])), 1)
     assert backends_of(ours) == {"foreach"}
-    assert_same(ours, train(kind(make_params([(4, 4)]), foreach=False), 1))
+    (param,), (start,) = params_of(ours), make_params([(4, 4)])
+    torch.testing.assert_close(param, update(TORCH_OPS, start, param.grad), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "backend"), [("Adafactor", "foreach"), ("LAMB", "kernel")])
 def test_channels_last(name, backend):
-    results = []
-    for flags in ({}, {"foreach": False}):
+    case, results = cases.Case(name, {}), []
+    for build in (case.ours, case.reference):
         param = make_params([(4, 3, 2, 5)])[0].detach().to(memory_format=torch.channels_last)
         param.grad = param.sin()
-        results.append(getattr(xla_optim, name)([param], **flags))
+        results.append(build([param]))
         results[-1].step()
     assert backends_of(results[0]) == {backend}
     assert_same(*results)
 
 
 def test_factored_state_of_a_transposed_parameter():
-    results = []
-    for flags in ({}, {"foreach": False}):
+    case, results = cases.Case("TransformersAdafactor", {}), []
+    for build in (case.ours, case.reference):
         param = make_params([(5, 4, 1, 1)])[0].detach().transpose(0, 1)
         param.grad = param.sin()
-        results.append(xla_optim.TransformersAdafactor([param], **flags))
+        results.append(build([param]))
         results[-1].step()
     assert_same(*results)
 
@@ -111,4 +129,11 @@ def test_computed_state_is_laid_out_as_its_parameter():
         return p - state["m"], {"m": 0.9 * state["m"] + g}
 
     kind = optimizer_for(update, lambda param, hyper: {"m": param.T})
-    assert_same(*(train(kind(make_params([(4, 4)]), fused=x), 2) for x in (True, False)))
+    (start,) = make_params([(4, 4)])
+    param, m = start.detach(), start.detach().T
+    for step in range(2):
+        give_grads([start], step)
+        param, m = param - m, 0.9 * m + start.grad
+    for fused in (True, False):
+        ours = train(kind(make_params([(4, 4)]), fused=fused), 2)
+        assert_same(ours, {"params": [param], "state": {0: {"m": m}}})

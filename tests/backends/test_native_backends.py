@@ -108,11 +108,9 @@ def test_one_kernel_serves_all_shapes_values_and_thread_counts():
 @cases.over(cases.ONE_EACH[:3] + cases.ONE_EACH[6:7])
 def test_default_back_end_is_right_on_long_narrow_tensors(case, dtype):
     """Vector loops are separate code from the tails that small tensors exercise."""
-    ours, plain = (
-        train(case.ours(make_params(LARGE, dtype=dtype), lr=0.1, **flags), 1)
-        for flags in ({}, {"foreach": False})
-    )
-    assert_same(ours, plain, rtol=torch.finfo(dtype).eps, atol=1e-4)
+    ours = train(case.ours(make_params(LARGE, dtype=dtype), lr=0.1), 1)
+    expected = train(case.reference(make_params(LARGE, via=dtype), lr=0.1), 1, via=dtype)
+    assert_same(ours, expected, rtol=torch.finfo(dtype).eps, atol=1e-4, check_dtype=False)
 
 
 def test_kernels_follow_state_whose_memory_moved():

@@ -28,17 +28,17 @@ SHAPES = [(130, 130), (33, 32), (33, 32), (7,), (7,)]
 @pytest.mark.xla
 def test_values_do_not_depend_on_the_tuning(case, hardware, monkeypatch):
     monkeypatch.setattr(xla_runtime, "hardware", lambda: hardware)
-    results = []
-    for device in ("xla", "cpu"):
-        optimizer = case.ours(make_params(SHAPES, device), max_grad_norm=1.0, skip_nonfinite=True)
-        for size in (math.nan, 1e25):
+    ours = case.ours(make_params(SHAPES, "xla"), max_grad_norm=1.0, skip_nonfinite=True)
+    reference = case.reference(make_params(SHAPES), max_grad_norm=1.0)
+    for size in (math.nan, 1e25):
+        for optimizer in (ours, reference):
             give_grads(params_of(train(optimizer, 3)), 0)
             params_of(optimizer)[1].grad.fill_(size)
-            optimizer.step()
-        assert optimizer.skipped_steps.item() == 1
-        assert optimizer.grad_norm.item() == pytest.approx(1e25 * math.sqrt(33 * 32), rel=1e-4)
-        results.append(optimizer)
-    assert_same(*results, rtol=1e-4)
+        ours.step()
+    reference.step()  # Only the finite one.
+    assert ours.skipped_steps.item() == 1
+    assert ours.grad_norm.item() == pytest.approx(1e25 * math.sqrt(33 * 32), rel=1e-4)
+    assert_same(ours, reference, rtol=1e-4)
 
 
 @pytest.mark.xla

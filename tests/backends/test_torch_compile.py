@@ -18,18 +18,18 @@ def fresh_dynamo():
     torch._dynamo.utils.counters.clear()
 
 
-def scheduled(optimizer, step_function, steps):
+def scheduled(optimizer, step_function, steps, via=None):
     for step in steps:
         group = optimizer.param_groups[0]
         group["lr"] = 0.01 / (step + 1)
         if "betas" in group:
             group["betas"] = (0.9 - 0.05 * step, 0.99 - 0.01 * step)
-        give_grads(params_of(optimizer), step)
+        give_grads(params_of(optimizer), step, via=via)
         step_function()
     return optimizer
 
 
-def check(case, backend, dtype=torch.float32, **tolerance):
+def compiled_steps(case, backend, dtype=torch.float32):
     counter = CompileCounterWithBackend(backend)
     ours = case.ours(make_params(SHAPES, dtype=dtype))
     step = torch.compile(lambda: ours.step(), backend=counter)
@@ -37,8 +37,13 @@ def check(case, backend, dtype=torch.float32, **tolerance):
     with torch._dynamo.config.patch(error_on_recompile=True):
         scheduled(ours, step, range(1, 8))
     assert counter.frame_count == 1
-    eager = case.ours(make_params(SHAPES, dtype=dtype))
-    assert_same(ours, scheduled(eager, eager.step, range(8)), **(tolerance or case.tolerance))
+    return ours
+
+
+def check(case, backend):
+    reference = case.reference(make_params(SHAPES))
+    expected = scheduled(reference, reference.step, range(8))
+    assert_same(compiled_steps(case, backend), expected, **case.tolerance)
 
 
 @cases.over(cases.ONE_EACH)
@@ -51,9 +56,14 @@ def test_inductor():
 
 
 def test_inductor_keeps_the_rounding():
-    check(
-        cases.Case("SGD", {"rounding": "kahan"}), "inductor", torch.bfloat16, rtol=2**-6, atol=1e-5
-    )
+    case = cases.Case("SGD", {"rounding": "kahan"})
+    ours = compiled_steps(case, "inductor", torch.bfloat16)
+    eager = case.ours(make_params(SHAPES, dtype=torch.bfloat16))
+    assert_same(ours, scheduled(eager, eager.step, range(8)), rtol=2**-6, atol=1e-5)
+    exact = torch.optim.SGD(make_params(SHAPES, via=torch.bfloat16))
+    scheduled(exact, exact.step, range(8), via=torch.bfloat16)
+    sums = [p.float() + ours.state[p]["kahan_compensation"] for p in params_of(ours)]
+    torch.testing.assert_close(sums, params_of(exact), rtol=1e-4, atol=1e-4)
 
 
 def test_compiled_and_eager_steps_mix():

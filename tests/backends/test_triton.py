@@ -9,7 +9,7 @@ from support.training import run_python
 pytestmark = pytest.mark.triton
 
 
-def test_the_interpreter_agrees_with_the_tensor_back_end():
+def test_the_interpreter_agrees_with_the_reference():
     output = run_python("-m", "support.triton_checks", "interpret", env={"TRITON_INTERPRET": "1"})
     assert int(output.split()[-1]) > 80
 

@@ -268,13 +268,10 @@ def test_steps_and_in_place_edits_without_a_sync_between():
 
 
 def test_gradients_edited_through_a_view():
-    results = []
-    for device in ("xla", "cpu"):
+    case, results = cases.Case("SGD", {"lr": 0.1, "max_grad_norm": 9.0}), []
+    for build, device in ((case.ours, "xla"), (case.reference, "cpu")):
         params = make_params([(4,), (4,)], device)
-        optimizer, flat = (
-            xla_optim.SGD(params, lr=0.1, max_grad_norm=9.0),
-            torch.arange(8.0).to(device),
-        )
+        optimizer, flat = build(params), torch.arange(8.0).to(device)
         params[0].grad, params[1].grad = flat[:4], flat[4:]
         flat.mul_(2)
         params[0].grad.data.add_(1)

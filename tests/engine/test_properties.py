@@ -1,6 +1,7 @@
 """Random shapes, groups and missing gradients."""
 
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +22,8 @@ def runs(draw):
     options = draw(
         st.sampled_from([{}, {"foreach": True}, {"capturable": True}, {"skip_nonfinite": True}])
     )
+    if "foreach" in options and torch.is_tensor(case.options.get("lr")):
+        options = options | {"capturable": True}  # As torch does, the constructor asks for that.
     return case, chosen, draw(places), missing, options
 
 

@@ -1,4 +1,4 @@
-"""Optimizer x options x back end x dtype, against torch.optim or a NumPy reference."""
+"""Optimizer x options x back end x dtype, against torch.optim, the authors' package or NumPy."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ def supports(backend, case, dtype):
             return False
         sgd = case.name == "SGD" and dtype.itemsize > 2 and "dampening" not in case.options
         return sgd or case.name in ("Adam", "AdamW", "Adagrad")
-    return backend != "kernel" or case.elementwise
+    return backend != "kernel" or case.name != "Muon"
 
 
 def table(dtypes):
@@ -39,6 +39,27 @@ def build(case, backend, dtype, monkeypatch, **options):
     )
 
 
+def test_every_optimizer_is_in_the_table():
+    exported = {name: getattr(xla_optim, name) for name in xla_optim.__all__}
+    classes = {
+        name
+        for name, x in exported.items()
+        if isinstance(x, type) and issubclass(x, torch.optim.Optimizer)
+    }
+    assert {case.name for case in cases.ALL} == classes - {"Optimizer"}
+
+
+@cases.over(cases.ONE_EACH)
+@pytest.mark.parametrize("backend", ["aten", "kernel"])
+def test_the_table_leaves_out_only_back_ends_that_refuse(case, backend, monkeypatch):
+    ours = build(case, backend, torch.float32, monkeypatch)
+    if supports(backend, case, torch.float32):
+        assert backends_of(ours) == {backend}
+    else:
+        with pytest.raises(RuntimeError, match=backend):
+            train(ours, 1)
+
+
 @pytest.mark.parametrize(("case", "backend", "dtype"), table(DTYPES[:2]))
 def test_wide_dtypes_follow_the_reference(case, backend, dtype, monkeypatch):
     steps = 200 if case.name in ("Adam", "AdamW", "SGD") and dtype is torch.float32 else 15
@@ -47,10 +68,8 @@ def test_wide_dtypes_follow_the_reference(case, backend, dtype, monkeypatch):
     assert backends_of(ours) == {backend}
     tolerance = case.tolerance
     # The others keep a float32 number in their options or state, as torch does.
-    exact = case.name not in ("Muon", "NAdam", "ASGD") and not torch.is_tensor(
-        case.options.get("lr")
-    )
-    if dtype is torch.float64 and exact:
+    inexact = case.name in ("Muon", "NAdam", "ASGD")
+    if dtype is torch.float64 and not inexact and not torch.is_tensor(case.options.get("lr")):
         tolerance = {"rtol": 1e-8, "atol": 1e-10}
     assert_same(ours, reference, **tolerance)
 
@@ -58,9 +77,9 @@ def test_wide_dtypes_follow_the_reference(case, backend, dtype, monkeypatch):
 @pytest.mark.parametrize(("case", "backend", "dtype"), table(DTYPES[2:]))
 def test_narrow_dtypes_compute_in_float32(case, backend, dtype, monkeypatch):
     """Each step equals a float32 step from the same rounded values, rounded once."""
-    options = {"eps": (1e-3, 1e-3)} if case.name == "Adafactor" else {}
-    ours = build(case, backend, dtype, monkeypatch, **options)
-    reference = case.reference(make_params(case.shapes, via=dtype), **options)
+    case = case.in_dtype(dtype)
+    ours = build(case, backend, dtype, monkeypatch)
+    reference = case.reference(make_params(case.shapes, via=dtype))
     for step in range(8):
         actual = snapshot(train(ours, 1, start=step))
         expected = snapshot(train(reference, 1, start=step, via=dtype))
@@ -74,7 +93,8 @@ def test_narrow_dtypes_compute_in_float32(case, backend, dtype, monkeypatch):
                     if value is not None:
                         value.copy_(actual["state"][index][key])
     assert backends_of(ours) == {backend}
-    kept = torch.float32 if dtype is torch.float16 else dtype
+    widens = dtype is torch.float16 or case.name == "TransformersAdafactor"
+    kept = torch.float32 if widens else dtype
     assert {x.dtype for x in actual["state"].get(0, {}).values() if x.ndim} <= {kept}
 
 
@@ -99,7 +119,7 @@ def test_scalar_maths_on_the_xla_device(case):
     assert_same(ours, train(case.reference(make_params(case.shapes)), 15), **case.tolerance)
 
 
-@cases.over([case for case in cases.ONE_EACH if case.elementwise and case.name != "Lion"])
+@cases.over([case for case in cases.IN_TORCH if case.elementwise])
 @pytest.mark.parametrize(
     "backend", [pytest.param("xla", marks=pytest.mark.xla), "kernel", "foreach", "tensor"]
 )
@@ -152,8 +172,18 @@ def test_packs_with_long_rows(case):
 )
 @pytest.mark.xla
 def test_packs_with_long_rows_and_options(dtype, options):
-    ours, reference = (
-        train(xla_optim.AdamW(make_params(LONG_ROWS, device, dtype), **options), 4)
-        for device in ("xla", "cpu")
+    ours = snapshot(train(xla_optim.AdamW(make_params(LONG_ROWS, "xla", dtype), **options), 4))
+    case = cases.Case(
+        "AdamW", {x: options[x] for x in options.keys() & {"amsgrad", "max_grad_norm"}}
     )
-    assert_same(ours, reference, rtol=1e-2 if dtype is torch.bfloat16 else 1e-5)
+    via = dtype if "master_weights" in options else None
+    params = make_params(LONG_ROWS, dtype=torch.float32 if via else dtype, via=via)
+    expected = snapshot(train(case.reference(params), 4, via=via))
+    if via:
+        masters = [state.pop("master_weight") for state in ours["state"].values()]
+        torch.testing.assert_close(ours["params"], [x.to(dtype) for x in masters], rtol=0, atol=0)
+        ours["params"] = masters
+    if "state_dtype" in options:
+        for state in expected["state"].values():
+            state.update({key: x.to(options["state_dtype"]) for key, x in state.items() if x.ndim})
+    assert_same(ours, expected)

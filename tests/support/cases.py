@@ -8,10 +8,11 @@ import torch
 import xla_optim
 
 from support import references
+from support.training import params_of
 
 SHAPES = [(5, 3), (5, 3), (7,), (2, 3, 4), ()]
 MATRICES = [(5, 3), (5, 3), (4, 6)]
-NOT_ELEMENTWISE = ("Adafactor", "Muon", "LAMB")
+NOT_ELEMENTWISE = ("Adafactor", "Muon", "LAMB", "TransformersAdafactor")
 
 
 class Case(NamedTuple):
@@ -31,15 +32,30 @@ class Case(NamedTuple):
         """Muon iterates in bfloat16, so one different last bit shows in the third digit."""
         return {"rtol": 1e-5, "atol": 2e-4 if self.name == "Muon" else 1e-6}
 
+    def in_dtype(self, dtype):
+        """Adafactor's default eps follows the dtype, and 16 bits are compared with float32."""
+        if self.name == "Adafactor" and dtype.itemsize == 2:
+            return Case(self.name, {**self.options, "eps": (1e-3, 1e-3)})
+        return self
+
     def ours(self, params, **more):
-        return getattr(xla_optim, self.name)(params, **{**self.options, **more})
+        optimizer = getattr(xla_optim, self.name)(params, **{**self.options, **more})
+        if self.name == "AdamWScheduleFree":
+            optimizer.train()
+        return optimizer
 
     def reference(self, params, **more):
+        """None of our code. It clips the gradients in place, and never skips a step."""
         options = {**self.options, **more}
-        if self.name == "Adam" and options.pop("decoupled_weight_decay", False):
-            return torch.optim.AdamW(params, **options)  # torch 2.5's Adam lacks the option.
+        limit = options.pop("max_grad_norm", None)
+        options.pop("skip_nonfinite", None)
         kind = getattr(torch.optim, self.name, None) or getattr(references, self.name)
-        return kind(params, **options)
+        if self.name == "Adam" and options.pop("decoupled_weight_decay", False):
+            kind = torch.optim.AdamW  # torch 2.5's Adam lacks the option.
+        optimizer = kind(params, **options)
+        if limit is not None:
+            optimizer.register_step_pre_hook(lambda x, *_: references.clip(params_of(x), limit))
+        return optimizer
 
     def __str__(self):
         return "-".join([self.name, *self.options])
@@ -80,6 +96,17 @@ _TABLE = {
     "Muon": [{}, {"nesterov": False, "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw"}],
     "Lion": [{}, {"lr": 1e-2, "weight_decay": 0.1, "maximize": True}],
     "LAMB": [{}, {"lr": 1e-2, "weight_decay": 0.0, "betas": (0.5, 0.9)}],
+    # The first has an `lr`, because the tests of groups and schedules change it.
+    "TransformersAdafactor": [
+        {"lr": 1e-2, "relative_step": False},
+        {},
+        {"warmup_init": True, "scale_parameter": False, "clip_threshold": 0.5},
+        {"beta1": 0.9, "weight_decay": 0.1, "decay_rate": -0.6, "eps": (1e-3, 1.0)},
+    ],
+    "AdamWScheduleFree": [
+        {},
+        {"warmup_steps": 5, "weight_decay": 0.1, "r": 0.5, "weight_lr_power": 1.0},
+    ],
 }
 ALL = [Case(name, options) for name, rows in _TABLE.items() for options in rows]
 ONE_EACH = [Case(name, rows[0]) for name, rows in _TABLE.items()]

@@ -1,7 +1,24 @@
-"""Optimizers that torch lacks, in float64 NumPy, written from their papers."""
+"""Optimizers that torch lacks: the authors' packages, or float64 NumPy written from the papers."""
+
+import importlib
+import importlib.util
 
 import numpy as np
 import torch
+
+
+def state_dtype(key, param):
+    if key in AdamWScheduleFree.NUMBERS:
+        return torch.float64
+    return torch.float32 if key == "step" else param.dtype
+
+
+def clip(params, limit):
+    """As `clip_grad_norm_`, but with the norm in float64, where it cannot overflow."""
+    grads = [param.grad for param in params if param.grad is not None]
+    norm = sum(grad.double().square().sum().item() for grad in grads) ** 0.5
+    for grad in grads:
+        grad.mul_(min(1.0, limit / (norm + 1e-6)))
 
 
 class _Reference(torch.optim.Optimizer):
@@ -18,8 +35,114 @@ class _Reference(torch.optim.Optimizer):
                 grad = param.grad.double().numpy() * (-1 if group["maximize"] else 1)
                 param.copy_(torch.tensor(self.update(param.double().numpy(), grad, state, group)))
                 for key, value in state.items():
-                    dtype = torch.float32 if key == "step" else param.dtype
-                    self.state[param][key] = torch.tensor(value, dtype=dtype)
+                    self.state[param][key] = torch.tensor(value, dtype=state_dtype(key, param))
+
+
+class _Published(_Reference):
+    """Steps with the authors' class, and keeps the state under our names, as tensors.
+
+    Each parameter has an optimizer of its own, since ours count for each parameter. Where the
+    package is not installed, `update` stands in.
+    """
+
+    def step(self):
+        module, name = self.SOURCE
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            return super().step()
+        kind = getattr(importlib.import_module(module), name)
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    self.step_one(kind, param, group)
+        return None
+
+    def step_one(self, kind, param, group):
+        weight, state = param.detach(), self.state[param]
+        weight.grad = param.grad * (-1 if group["maximize"] else 1)  # Theirs may overwrite it.
+        theirs = kind([weight])
+        (options,) = theirs.param_groups
+        options.update({key: group[key] for key in self.given(group)})
+        getattr(theirs, "train", lambda: None)()
+        homes = {key: (options, name) for key, name in self.IN_GROUP.items()}
+        for key, value in state.items():
+            home, name = homes.get(key, (theirs.state[weight], key))
+            home[name] = value.item() if key == "step" or key in homes else value
+        theirs.step()
+        state.update(theirs.state[weight])
+        state.update({key: options[name] for key, name in self.IN_GROUP.items()})
+        for key, value in state.items():
+            state[key] = torch.as_tensor(value, dtype=state_dtype(key, param))
+
+    def given(self, group):
+        """The other options keep the authors' defaults."""
+        return [key for key, value in self.DEFAULTS.items() if group[key] != value]
+
+
+class TransformersAdafactor(_Published):
+    SOURCE, IN_GROUP = ("transformers.optimization", "Adafactor"), {}
+    DEFAULTS = {  # noqa: RUF012
+        "lr": None,
+        "eps": (1e-30, 1e-3),
+        "clip_threshold": 1.0,
+        "decay_rate": -0.8,
+        "beta1": None,
+        "weight_decay": 0.0,
+        "scale_parameter": True,
+        "relative_step": True,
+        "warmup_init": False,
+    }
+
+    def update(self, x, g, state, group):
+        def average(key, value, share):
+            state[key] = (1 - share) * state.get(key, 0.0) + share * value
+            return state[key]
+
+        t = state["step"] = state.get("step", 0.0) + 1
+        rms = state["RMS"] = np.sqrt(np.mean(x**2))
+        squares, share, lr = g**2 + group["eps"][0], t ** group["decay_rate"], group["lr"]
+        if x.ndim < 2:
+            v = average("exp_avg_sq", squares, share)
+        else:
+            r = average("exp_avg_sq_row", squares.mean(-1), share)
+            c = average("exp_avg_sq_col", squares.mean(-2), share)
+            v = (r / r.mean(-1, keepdims=True))[..., None] * c[..., None, :]
+        if group["relative_step"]:
+            lr = min(1e-6 * t if group["warmup_init"] else 1e-2, t**-0.5)
+        if group["scale_parameter"]:
+            lr = lr * max(group["eps"][1], rms)
+        u = g / np.sqrt(v)
+        u = lr * u / max(1, np.sqrt(np.mean(u**2)) / group["clip_threshold"])
+        if group["beta1"] is not None:
+            u = average("exp_avg", u, 1 - group["beta1"])
+        return x * (1 - lr * group["weight_decay"]) - u
+
+
+class AdamWScheduleFree(_Published):
+    SOURCE = ("schedulefree", "AdamWScheduleFree")
+    NUMBERS = ("weight_sum", "lr_max")  # Python floats there. On a device, ours are float32.
+    IN_GROUP = {"step": "k", "weight_sum": "weight_sum", "lr_max": "lr_max"}  # noqa: RUF012
+    DEFAULTS = {  # noqa: RUF012
+        "lr": 0.0025,
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+        "weight_decay": 0.0,
+        "warmup_steps": 0,
+        "r": 0.0,
+        "weight_lr_power": 2.0,
+    }
+
+    def update(self, y, g, state, group):
+        (beta1, beta2), z = group["betas"], state.get("z", y)
+        t = state["step"] = state.get("step", 0.0) + 1
+        lr = group["lr"] * min(1, t / max(1, group["warmup_steps"]))
+        state["lr_max"] = max(lr, state.get("lr_max", 0.0))
+        weight = t ** group["r"] * state["lr_max"] ** group["weight_lr_power"]
+        total = state["weight_sum"] = state.get("weight_sum", 0.0) + weight
+        v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0.0) + (1 - beta2) * g**2
+        u = g / (np.sqrt(v / (1 - beta2**t)) + group["eps"]) + group["weight_decay"] * y
+        x = (y - (1 - beta1) * z) / beta1
+        z = state["z"] = z - lr * u
+        return (1 - beta1) * z + beta1 * (x + weight / total * (z - x))
 
 
 class Lion(_Reference):

@@ -65,7 +65,6 @@ def step_on_nan(optimizer):
 def mid_run(case, shapes, dtype, device):
     shapes = [(4, 6), (4, 6), (6, 3)] if "blocks" in case.options else shapes
     optimizer = case.ours(make_params(shapes, device, dtype))
-    getattr(optimizer, "train", lambda: None)()
     if "skip_nonfinite" in case.options:
         step_on_nan(optimizer)
     return train(optimizer, 3)

@@ -81,6 +81,8 @@ def assert_same(ours, reference, *, rtol=1e-5, atol=1e-6, **how):
     for index, entry in actual["state"].items():
         if "momentum_buffer" in entry and "step" not in expected["state"].get(index, {"step": 0}):
             entry.pop("step", None)  # SGD's own count, under dampening.
+        for key in entry.keys() & getattr(reference, "NUMBERS", ()):
+            entry[key] = entry[key].double()  # The reference has no dtype for these.
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, **how)
 
 

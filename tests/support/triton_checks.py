@@ -55,7 +55,6 @@ def runs_of(table, factored):
 def trained(build, dtype, shapes, backend, steps):
     os.environ["XLA_OPTIM_BACKEND"] = backend
     optimizer = build(make_params(shapes, dtype=dtype))
-    getattr(optimizer, "train", lambda: None)()
     assert backends_of(train(optimizer, steps)) == {backend}
     return optimizer
 
@@ -63,6 +62,7 @@ def trained(build, dtype, shapes, backend, steps):
 def interpret():
     table = [(case, torch.float32) for case in FUSED]
     table += [(case, dtype) for case in FUSED if case in cases.ONE_EACH for dtype in DTYPES[1:]]
+    table = [(case.in_dtype(dtype), dtype) for case, dtype in table]
     runs = runs_of(table + FEATURES, FACTORED)
     confirm = kernel_trial.confirm
     for number, (build, dtype, shapes) in enumerate(runs):
@@ -70,8 +70,16 @@ def interpret():
         kernel_trial.confirm = confirm if number >= len(table) else lambda *_: None
         # Over more steps, 16-bit state would amplify a different last bit.
         steps = 1 if dtype.itemsize == 2 else 7 if shapes is SHAPES else 2
-        results = [trained(build, dtype, shapes, x, steps) for x in ("kernel", "tensor")]
-        assert_same(*results, rtol=max(1e-5, torch.finfo(dtype).eps), atol=1e-5, equal_nan=True)
+        ours = trained(build, dtype, shapes, "kernel", steps)
+        tolerance = {"rtol": max(1e-5, torch.finfo(dtype).eps), "atol": 1e-5}
+        if number < len(table):
+            via = dtype if dtype.itemsize == 2 else None
+            params = make_params(shapes, dtype=torch.float32 if via else dtype, via=via)
+            expected = train(table[number][0].reference(params), steps, via=via)
+            assert_same(ours, expected, **tolerance, check_dtype=not via)
+        else:  # Only we have these features, and other tests pin the tensor back end's results.
+            expected = trained(build, dtype, shapes, "tensor", steps)
+            assert_same(ours, expected, **tolerance, equal_nan=True)
     return len(runs)
 
 

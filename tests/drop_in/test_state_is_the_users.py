@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import xla_optim
 
 from support import places
-from support.places import assert_filled, on, run, values, wherever_installed
+from support.places import assert_filled, on, run, values
 from support.training import run_python, sync
 
 
@@ -72,11 +72,9 @@ def test_a_count_in_shared_memory_crosses_a_fork():
     assert json.loads(output.splitlines()[-1]) == dict.fromkeys(places.CPU, 3)
 
 
-@wherever_installed
+@places.on(*places.CPU)
 def test_swapping_in_parameters_and_state(where):
-    swap_in = getattr(torch.optim, "swap_in_optimizer_params_and_state", None)
-    if swap_in is None:
-        pytest.skip("this torch cannot swap state in")
+    swap_in = torch.optim.swap_in_optimizer_params_and_state
     params = where.zeros()
     optimizer = run(xla_optim.AdamW(params, lr=0.1))
     others = {str(index): param.detach().clone() for index, param in enumerate(params)}
@@ -88,6 +86,12 @@ def test_swapping_in_parameters_and_state(where):
     assert_filled(others.values(), -0.5985, rel=1e-4)
     assert_filled([optimizer.state[param]["step"] for param in params], 1)
     assert_filled(params, -0.1)
+
+
+# No torch that torch_xla supports has the function yet, so only the recent torch runs this test.
+test_swapping_in_parameters_and_state.__test__ = hasattr(
+    torch.optim, "swap_in_optimizer_params_and_state"
+)
 
 
 def test_a_held_tensor_follows_the_steps(where):

@@ -148,6 +148,8 @@ def test_default_device_is_not_taken_for_a_meta_reference():
             training.run(2)
     finally:
         torch.set_default_device(None)
+        # torch 2.9 leaves a None there, on which its own get_default_device() fails.
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context
     assert hook_state() == before
     assert report.ops and not any(op.meta_ms for op in report.ops)
 

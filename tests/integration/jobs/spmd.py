@@ -77,7 +77,9 @@ def assert_sharded_like_params(optimizer):
                 assert spec_of(tensor) == spec_of(param), (key, spec_of(tensor), spec_of(param))
             elif tensor.ndim:
                 shard = xs.XLAShardedTensor(tensor).local_shards[0].data.shape
-                assert list(shard) == list(map(min, tensor.shape, tiles)), (key, shard)
+                # TransformersAdafactor's factors have dropped the other axis.
+                own = tiles if tensor.ndim == param.ndim else [tiles[key.endswith("_col")]]
+                assert list(shard) == list(map(min, tensor.shape, own)), (key, shard)
 
 
 def newest_collectives():

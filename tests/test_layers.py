@@ -23,7 +23,7 @@ LAYERS = [
     "engine",
     "optimizer",
     "optimizers",
-    "conversion combination",
+    "conversion combination clipping run_options",
     "swap",
     "__init__",
     "profiler",

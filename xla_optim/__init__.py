@@ -5,6 +5,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from xla_optim import config, ops, shim
+from xla_optim.clipping import clip_grad_norm_
 from xla_optim.combination import combine
 from xla_optim.compat import xla_runtime
 from xla_optim.conversion import convert
@@ -60,6 +61,7 @@ __all__ = [
     "TransformersAdafactor",
     "Value",
     "capture",
+    "clip_grad_norm_",
     "combine",
     "convert",
     "ops",
@@ -73,6 +75,8 @@ config.check_environment()
 if _mismatch := xla_runtime.version_mismatch():
     warnings.warn(_mismatch, stacklevel=2)
 shim.apply_environment()
+if config.capture():  # A launcher's workers are not started by `xla-optim run`.
+    swap_optimizers()
 if config.watch():
     importlib.import_module("xla_optim.profiler").watch_every_optimizer()
 

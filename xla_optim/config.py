@@ -17,6 +17,8 @@ BACKENDS = ("xla", "aten", "kernel", "foreach", "tensor")
 _BACKEND = "XLA_OPTIM_BACKEND"
 _CACHE_DIR = "XLA_OPTIM_CACHE_DIR"
 _WATCH = "XLA_OPTIM_WATCH"
+_CAPTURE = "XLA_OPTIM_CAPTURE"
+_OPTIONS = "XLA_OPTIM_OPTIONS"
 SHIM_SWITCH = "TORCH_DISABLE_FUNCTIONALIZATION_META_REF"
 TORCH_SWITCH = "TORCH_DISABLE_FUNCTIONALIZATION_META_REFERENCE"
 XLA_SWITCH = "XLA_DISABLE_FUNCTIONALIZATION"
@@ -24,11 +26,12 @@ _COMPILER = "CXX"
 _CACHE_HOME = "XDG_CACHE_HOME"
 
 _PREFIX = "XLA_OPTIM_"
-_PREFIXED = (_BACKEND, _CACHE_DIR, _WATCH)
+_PREFIXED = (_BACKEND, _CACHE_DIR, _WATCH, _CAPTURE, _OPTIONS)
 VARIABLES = (*_PREFIXED, SHIM_SWITCH, TORCH_SWITCH, XLA_SWITCH, _COMPILER, _CACHE_HOME)
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
+BOOLEANS = {text: text in _TRUE for text in _TRUE + _FALSE}
 _DEFAULT_COMPILERS = ("c++", "g++", "clang++")
 
 
@@ -40,6 +43,22 @@ def backend() -> str | None:
 def watch() -> bool:
     """Whether ``xla_optim.watch`` is on for every optimizer."""
     return bool(_boolean(_WATCH))
+
+
+def capture() -> bool:
+    """Whether the models that a script trains are captured."""
+    return bool(_boolean(_CAPTURE))
+
+
+def run_options() -> str:
+    """The options for swapped optimizers, as ``NAME=VALUE,NAME=VALUE``."""
+    return _text(_OPTIONS) or ""
+
+
+def hand_on(*, capture: bool, options: str) -> None:
+    """For this process and its children."""
+    os.environ.update({_CAPTURE: "1"} if capture else {})
+    os.environ.update({_OPTIONS: options} if options else {})
 
 
 def shim() -> bool:
@@ -120,6 +139,7 @@ def check_environment() -> None:
     """Raise ValueError for a bad value, and warn about a setting that would have no effect."""
     backend()
     watch()
+    capture()
     shim()
     for name in sorted(os.environ):
         if name.startswith(_PREFIX) and name not in _PREFIXED and _text(name):

@@ -14,6 +14,9 @@ from xla_optim.optimizer import Optimizer
 
 _OTHER_LIBRARIES = {
     "transformers.optimization.Adafactor": "TransformersAdafactor",
+    "torch_xla.amp.syncfree.adam.Adam": "Adam",
+    "torch_xla.amp.syncfree.adamw.AdamW": "AdamW",
+    "torch_xla.amp.syncfree.sgd.SGD": "SGD",
     "schedulefree.adamw_schedulefree.AdamWScheduleFree": "AdamWScheduleFree",
 }
 _NOT_OFFERED = {
@@ -45,7 +48,8 @@ def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
     if ours is None:
         raise TypeError(
             f"Cannot convert {kind.__module__}.{kind.__qualname__}: only torch.optim's own "
-            "classes, transformers' Adafactor and schedulefree's AdamWScheduleFree are known. "
+            "classes, torch_xla's syncfree ones, transformers' Adafactor and schedulefree's "
+            "AdamWScheduleFree are known. "
             "A subclass or another optimizer may compute something else."
         )
     accepted = inspect.signature(ours).parameters

@@ -72,6 +72,8 @@ class Optimizer(torch.optim.Optimizer):
     # For a class that stands in for another: that class, and the keys of groups that are not ours.
     _xla_optim_replaces: ClassVar[type | None] = None
     _xla_optim_hidden: ClassVar[frozenset[str]] = frozenset()
+    # The options that `xla-optim run --option` has turned on, unseen by the script.
+    _xla_optim_forced: ClassVar[Mapping[str, Any]] = {}
     # The options that it takes from the constructor alone, whatever a group says.
     _xla_optim_ungrouped: ClassVar[frozenset[str]] = frozenset()
 
@@ -202,6 +204,8 @@ class Optimizer(torch.optim.Optimizer):
             ours = given | {"param_groups": _without_hidden(self, saved)} if saved else given
             loaded = loading.load(stepper, groups_of(self), self.state, ours)
             for group, whole in zip(loaded.groups, saved, strict=True):
+                for name in self._xla_optim_hidden if self._xla_optim_forced else ():
+                    group.pop(name, None)
                 group.update({key: x for key, x in whole.items() if key in _ignored_keys(self)})
             shared.append(loaded.shared)
             # torch installs state as it is under a key that the groups do not list.
@@ -280,7 +284,8 @@ def _new_stepper(optimizer: Optimizer, recipe: Recipe) -> Stepper:
 def _without_hidden(optimizer: Optimizer, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if not (hidden := _ignored_keys(optimizer)):
         return groups
-    return [{key: x for key, x in group.items() if key not in hidden} for group in groups]
+    forced = optimizer._xla_optim_forced
+    return [{**{k: x for k, x in group.items() if k not in hidden}, **forced} for group in groups]
 
 
 def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:

@@ -6,20 +6,23 @@ calling the very class gives an instance of a subclass that is ours.
 
 import contextlib
 import functools
+import importlib
 import inspect
 import itertools
 import operator
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any, SupportsIndex
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from xla_optim import config, optimizers, options, shim, startup
+from xla_optim import config, optimizers, options, run_options, shim, startup
+from xla_optim.clipping import swap_clipping
 from xla_optim.compat import step_hooks
 from xla_optim.conversion import equivalent
 from xla_optim.optimizer import Optimizer
@@ -32,23 +35,55 @@ from xla_optim.state.shared import COUNTERS
 _UNGROUPED = {"initial_accumulator_value"}
 
 _stand_ins: dict[type, type["StandIn"]] = {}
+_forced: dict[str, Any] = {}
 
 
-def swap_optimizers() -> None:
-    """From now on, constructing one of torch.optim's optimizers or transformers' Adafactor gives
-    ours, here and in child processes. It also turns the shim on. `xla-optim run` does this.
+def swap_optimizers(*, capture: bool = False, options: Mapping[str, Any] | None = None) -> None:
+    """From now on, constructing one of torch.optim's optimizers, a syncfree one or transformers'
+    Adafactor gives ours, here and in child processes. It also swaps torch's gradient clipping and
+    turns the shim on. `xla-optim run` does this.
+
+    `capture` captures the models that are trained. `options`, such as `{"rounding": "stochastic"}`,
+    apply to every swapped optimizer.
     """
-    reach_child_processes()
+    if not isinstance(capture, bool):
+        raise TypeError(f"capture must be True or False, not {capture!r}")
+    reach_child_processes(capture=capture, texts=run_options.as_texts(options or {}))
+    _forced.update(run_options.parse([config.run_options()]))
     shim.apply_environment()
     for name in optimizers.BY_NAME:
         _swap(getattr(torch.optim, name, None))
     # It lacks the class while it is half imported, and then the start-up hook calls again.
     after_import("transformers.optimization", lambda module: _swap(vars(module).get("Adafactor")))
+    after_import("torch_xla.amp.syncfree", _swap_syncfree)
+    swap_clipping()
+    after_import("torch_xla", _after_torch_xla)
 
 
-def reach_child_processes() -> None:
+def reach_child_processes(*, capture: bool, texts: Sequence[str]) -> None:
+    """Checks the options first. They win over those of the environment."""
+    chosen = run_options.parse([config.run_options()]) | run_options.parse(texts)
+    joined = ",".join(run_options.as_texts(chosen))
+    run_options.parse([joined])
+    config.hand_on(capture=capture, options=joined)
     config.prefer_shim()
     config.put_first_on_python_path(Path(startup.__file__).parent)
+
+
+def is_active() -> bool:
+    return bool(_stand_ins)
+
+
+def _swap_syncfree(module: ModuleType) -> None:
+    for name in ("Adam", "AdamW", "SGD"):
+        _swap(vars(module).get(name))
+
+
+def _after_torch_xla(_: ModuleType) -> None:
+    swap_clipping()
+    if config.capture():
+        # It needs Dynamo, which takes a second to import.
+        importlib.import_module("xla_optim.capturing.automatic").capture_trained_models(_tell)
 
 
 class StandIn(Optimizer):
@@ -65,7 +100,7 @@ class StandIn(Optimizer):
             return super().__reduce_ex__(protocol)
         checkpoint.make_readable(self.state)
         state = torch.optim.Optimizer.__getstate__(self)
-        if kind.__module__.startswith("torch.optim"):  # Its own step takes no mix of dtypes.
+        if kind.__module__.startswith("torch"):  # Its own step takes no mix of dtypes.
             state["state"] = defaultdict(
                 dict, {p: _as_in_torch(p, x) for p, x in self.state.items()}
             )
@@ -139,12 +174,16 @@ def _swap(kind: Any) -> None:
         "_xla_optim_replaces": kind,
         "_xla_optim_hidden": hidden,
         "_xla_optim_ungrouped": frozenset(theirs & _UNGROUPED),
+        "_xla_optim_forced": _forced,
         "step": step,
         "__module__": __name__,
     }
+    library = re.sub(r"\.\w+$", "", kind.__module__)
     # As a global too, for a script that pickles `type(optimizer)`.
-    _stand_ins[kind] = globals()[ours.__name__] = type(ours.__name__, bases, members)
-    library = "torch.optim" if issubclass(ours, kind) else "transformers"
+    alias = f"Syncfree{ours.__name__}" if "syncfree" in library else ours.__name__
+    _stand_ins[kind] = globals()[alias] = type(
+        ours.__name__, bases, members | {"__qualname__": alias}
+    )
 
     @functools.wraps(kind.__init__)  # Scripts look in the signature for `fused`.
     def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +195,10 @@ def _swap(kind: Any) -> None:
             elif step.is_patched() or _is_patched(kind.__init__):
                 _say(f"keeping {library}.{kind.__name__}, whose methods have been replaced")
             else:
-                _say(f"using xla_optim.{ours.__name__} in place of {library}.{kind.__name__}")
+                extras = "".join(f", with {text}" for text in run_options.as_texts(_forced))
+                _say(
+                    f"using xla_optim.{ours.__name__} in place of {library}.{kind.__name__}{extras}"
+                )
                 step_hooks.install_on(kind)  # As constructing it would, for a later patch to wrap.
                 cls = _stand_ins[kind]
         return object.__new__(cls)
@@ -167,12 +209,14 @@ def _swap(kind: Any) -> None:
 def _is_patched(method: Any) -> bool:
     """Whether code from outside its own library, which ours would leave out, is part of it."""
     home = getattr(method, "__globals__", {}).get("__name__", "")
-    if not home.startswith(("torch.", "transformers.", "typing")):
+    if not home.startswith(("torch.", "torch_xla.", "transformers.", "typing")):
         return True
     return hasattr(method, "__wrapped__") and _is_patched(method.__wrapped__)
 
 
-@functools.cache
-def _say(message: str) -> None:
+def _tell(message: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # The script may have closed the stream.
         print(f"xla-optim: {message}", file=sys.stderr)
+
+
+_say = functools.cache(_tell)  # Once for each message.

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import xla_optim
-from xla_optim import config, swap
+from xla_optim import clipping, config, swap
+from xla_optim.cli import main
 
 from support import cases
 from support.training import assert_same, give_grads, make_params, params_of, snapshot, sync, train
@@ -24,10 +25,14 @@ def swapped(monkeypatch):
     monkeypatch.setenv(config.SHIM_SWITCH, "0")
     monkeypatch.setenv("PYTHONPATH", "")
     monkeypatch.setattr(swap, "after_import", lambda *_: None)
+    monkeypatch.setenv("XLA_OPTIM_OPTIONS", "")
+    for name in filter(vars(torch.nn.utils).__contains__, clipping._REPLACEMENTS):
+        monkeypatch.setattr(torch.nn.utils, name, getattr(torch.nn.utils, name))
     swap._say.cache_clear()
     xla_optim.swap_optimizers()
     yield
     swap._stand_ins.clear()
+    swap._forced.clear()
 
 
 @cases.over(cases.IN_TORCH)
@@ -176,3 +181,64 @@ def test_a_swapped_step_works_under_torch_compile():
     torch.compile(lambda: ours.step(), backend="eager")()
     swap._stand_ins.clear()
     assert_same(ours, train(torch.optim.Adam(make_params([(3,)])), 1))
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("name", "options"), [("Adam", {}), ("AdamW", {"amsgrad": True}), ("SGD", {"momentum": 0.9})]
+)
+def test_syncfree_optimizers_are_swapped(name, options):
+    from torch_xla.amp import syncfree
+
+    def run():
+        params = make_params(cases.SHAPES[:3], "xla")
+        optimizer = getattr(syncfree, name)(params, lr=0.1, weight_decay=0.1, **options)
+        for step, is_bad in enumerate((0.0, 1.0, 0.0)):
+            give_grads(params, step)
+            optimizer.step(found_inf=torch.tensor(is_bad).to("xla"))
+            sync()
+        return optimizer, [param.detach().cpu() for param in params]
+
+    expected = run()[1]
+    swap._swap_syncfree(syncfree)
+    optimizer, actual = run()
+    assert isinstance(optimizer, getattr(xla_optim, name))
+    assert isinstance(optimizer, getattr(syncfree, name))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_options_apply_unseen_by_the_script_and_survive_loading():
+    typed = {"Max-Grad-Norm": " 0.5", "master_weights": "YES", "state_dtype": torch.float32}
+    xla_optim.swap_optimizers(options=typed)
+    params, expected = (
+        make_params([(9,)], dtype=torch.bfloat16),
+        make_params([(9,)], via=torch.bfloat16),
+    )
+    ours = train(torch.optim.AdamW(params, lr=0.01), 2)
+    ours.load_state_dict(copy.deepcopy(ours.state_dict()))
+    train(ours, 1, start=2)
+    assert ours.param_groups[0].keys().isdisjoint(swap._forced)
+    swap._stand_ins.clear()
+    reference = torch.optim.AdamW(expected, lr=0.01)
+    for step in range(3):
+        give_grads(expected, step, via=torch.bfloat16)
+        torch.nn.utils.clip_grad_norm_(expected, 0.5)
+        reference.step()
+    torch.testing.assert_close(ours.state[params[0]]["master_weight"], expected[0].detach())
+
+
+@pytest.mark.parametrize("command", ["run", "profile"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("roundng=kahan", "Choose from: rounding, master_weights"),
+        ("rounding=stocastic", "Choose one of: nearest, kahan, stochastic"),
+        ("max_grad_norm", "a positive number"),
+        ("rounding=kahan,rounding=nearest", "given twice"),
+        ("rounding=kahan, master_weights=true", "Choose one."),
+    ],
+)
+def test_a_bad_option_is_refused_before_the_script_starts(command, text, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([command, "--option", text, __file__])
+    assert message in capsys.readouterr().err

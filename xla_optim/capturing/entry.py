@@ -39,19 +39,18 @@ def capture(function: _Target, *, strict: bool = False) -> _Target:
 
 
 def is_captured(module: nn.Module) -> bool:
-    return isinstance(modules.redirection_of(module), _CapturedCall)
+    return isinstance(modules.redirection_of(module), CapturedCall)
 
 
 def _capture_module(module: nn.Module, strict: bool) -> None:
-    is_wrapper = hasattr(module, "_orig_mod")
-    if is_wrapper or (modules.redirection_of(module) and not is_captured(module)):
+    if modules.is_compiled(module) and not is_captured(module):
         raise ValueError(
             f"This {type(module).__name__} is under torch.compile. Use either that or capture."
         )
-    modules.redirect_calls(module, _CapturedCall(module, strict))
+    modules.redirect_calls(module, CapturedCall(module, strict))
 
 
-class _CapturedCall:
+class CapturedCall:
     """Stands in for one module's call. It does not keep the module alive."""
 
     def __init__(self, module: nn.Module, strict: bool) -> None:

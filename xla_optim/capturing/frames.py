@@ -48,7 +48,7 @@ _HARMLESS = re.compile("Logger|copy")
 # Dynamo starts no graph in torch's own modules, but these are worth one.
 _LARGE_MODULES = re.compile(r"torch.nn.modules.(container|transformer|linear|conv|sparse)\.py")
 # Our wrappers that Dynamo sees through, because they stand aside while it compiles.
-_TRANSPARENT = ("__torch_function__", "captured", "__call__")
+_TRANSPARENT = ("__torch_function__", "captured", "__call__", "__get__")
 _MOVE_IT_OUT = "Move that code out of the captured call, or capture the modules around it."
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from xla_optim import swap
 from xla_optim.cli import program
+from xla_optim.cli import run as run_command
 from xla_optim.cli.streams import Streams
 from xla_optim.profiler.page import render_page
 from xla_optim.profiler.perfetto import render_trace
@@ -24,7 +25,7 @@ _FOUND_FAULT, _CANNOT_PROFILE = 1, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    program.add_arguments(parser)
+    run_command.add_arguments(parser)
     add = parser.add_argument
     add("--swap", action="store_true", help="use our optimizers and the shim, as `run` does")
     add("--steps", type=_at_least(1), metavar="N", help="stop after N steps, warm-up included")
@@ -59,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
         exit_code = signalled[0] if signalled and not exit_code else exit_code
         return _Output(args, streams, reports).write(shlex.join(chosen.words), exit_code)
 
-    if args.swap:
+    if args.swap or args.capture or args.option:
+        run_command.apply_arguments(args)
         swap.swap_optimizers()
     with (
         as_main_program(*chosen) as signalled,

@@ -134,6 +134,18 @@ def is_library_code(code: CodeType) -> bool:
     return bool(trace_rules.check(code))
 
 
+def is_running() -> bool:
+    """Whether this thread is inside a call under `torch.compile` or `capture`."""
+    switch = torch._C._dynamo.eval_frame.set_eval_frame
+    switch(callback := switch(None))
+    return callback is not None
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    for each in (function, is_running):
+        torch._dynamo.eval_frame.skip_code(each.__code__)
+
+
 def compile_lock() -> contextlib.AbstractContextManager[Any]:
     """Dynamo compiles one frame at a time, so what is patched under this reaches no other."""
     return convert_frame.compile_lock

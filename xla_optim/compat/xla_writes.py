@@ -115,6 +115,15 @@ def commit(params: ParamList | None, state: list[Tensor], results: list[Tensor])
         _replace(state, results[count:])
 
 
+def replace_temporaries(targets: list[Tensor], results: list[Tensor]) -> None:
+    """An in-place write for tensors such as gradients, whose buffers are not worth donating."""
+    with without_wrappers(), torch._C._AutoDispatchBelowADInplaceOrView():
+        torch._foreach_copy_(list(map(torch._from_functional_tensor, targets)), results)
+        for target in targets:
+            torch._functionalize_commit_update(target)
+    torch.autograd.graph.increment_version(targets)
+
+
 def was_written(tensor: Tensor) -> bool:
     """Whether an in-place op has changed its memory, through whichever view."""
     private: Any = torch

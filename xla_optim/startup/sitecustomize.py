@@ -14,7 +14,7 @@ def _start() -> None:
     # A child process may belong to another environment.
     if importlib.util.find_spec("xla_optim") is not None:
         after_import("torch", lambda _: importlib.import_module("xla_optim"))
-        for name in ("xla_optim", "transformers.optimization"):
+        for name in ("xla_optim", "transformers.optimization", "torch_xla"):
             after_import(name, lambda _: importlib.import_module("xla_optim").swap_optimizers())
     ours = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__) is None:

@@ -1,0 +1,141 @@
+"""`clip_grad_norm_`, and what `xla-optim run` puts in place of torch's clipping functions."""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad
+
+from xla_optim.backends.xla import clipping
+from xla_optim.backends.xla.clipping import Task
+from xla_optim.compat import xla_runtime
+from xla_optim.compat.tensors import is_xla, storage_id
+
+_torchs_clip = clip_grad.clip_grad_norm_
+_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_grad_of, _dtype_of, _device_of = map(operator.attrgetter, ("grad", "dtype", "device"))
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, traced as one node for gradients on an XLA device.
+
+    It scales the gradients in place so that their total norm is at most `max_norm`, and returns
+    that norm as it was before. Other gradients go to torch's own function.
+    """
+    return _clip(_torchs_clip, parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+
+
+def _clip(
+    original: Callable[..., Tensor],
+    parameters: Any,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    params = _listed(parameters)
+    grads = _grads(params)
+    if foreach or not _can_trace(grads):
+        return original(params or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+    limit, order = float(max_norm), float(norm_type)
+    if error_if_nonfinite and not math.isfinite(clipping.run(Task(order, None), grads).item()):
+        return original(params, max_norm, norm_type, error_if_nonfinite, foreach)  # It raises.
+    if not original.__module__.startswith("torch_xla"):
+        return clipping.run(Task(order, "spread"), grads, limit)
+    # torch_xla puts its own version in torch's place, in which a norm of NaN changes nothing.
+    return clipping.run(Task(order, None if limit == math.inf else "keep"), grads, limit)
+
+
+def _total_norm(
+    original: Callable[..., Tensor],
+    tensors: Any,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    listed = _listed(tensors)
+    if foreach or error_if_nonfinite or not _can_trace(listed):
+        return original(listed, norm_type, error_if_nonfinite, foreach)
+    return clipping.run(Task(float(norm_type), None), listed)
+
+
+def _clip_with_norm(
+    original: Callable[..., None],
+    parameters: Any,
+    max_norm: float,
+    total_norm: Tensor,
+    foreach: bool | None = None,
+) -> None:
+    params = _listed(parameters)
+    grads = _grads(params)
+    if foreach or not (grads and _can_trace([*grads, total_norm]) and total_norm.ndim == 0):
+        return original(params, max_norm, total_norm, foreach)
+    clipping.run(Task(None, "spread"), grads, float(max_norm), total_norm)
+    return None
+
+
+def _listed(tensors: Any) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _grads(params: list[Tensor]) -> list[Tensor]:
+    return [grad for grad in map(_grad_of, params) if grad is not None]
+
+
+def _can_trace(tensors: list[Tensor]) -> bool:
+    """Tensors that share memory would be scaled twice by torch, so they are left to it."""
+    return (
+        not torch.compiler.is_compiling()
+        and set(map(type, tensors)) == {Tensor}
+        and is_xla(tensors[0])
+        and len(set(map(_device_of, tensors))) == 1
+        and set(map(_dtype_of, tensors)) <= _DTYPES
+        and len(set(map(storage_id, tensors))) == len(tensors)
+        and all(map(Tensor.numel, tensors))
+        and xla_runtime.is_functional(tensors[0])
+        and not (xla_runtime.narrows_float32() or xla_runtime.is_eager())
+    )
+
+
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "clip_grad_norm_": _clip,
+    # accelerate, and so the Trainer, calls the two halves.
+    "get_total_norm": _total_norm,
+    "clip_grads_with_norm_": _clip_with_norm,
+}
+
+
+def swap_clipping() -> None:
+    """Call it again once torch_xla is imported, which puts a function of its own on top."""
+    for name, replacement in _REPLACEMENTS.items():
+        original = getattr(torch.nn.utils, name, None)  # torch 2.5 lacks the halves.
+        if original and original not in _swapped and _is_torchs(original):
+            setattr(torch.nn.utils, name, _in_place_of(original, replacement))
+
+
+_swapped: set[Callable[..., Any]] = set()
+
+
+def _is_torchs(function: Callable[..., Any]) -> bool:
+    home = getattr(inspect.unwrap(function), "__module__", "")
+    return home.startswith(("torch.", "torch_xla."))
+
+
+def _in_place_of(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def swapped(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    _swapped.add(swapped)
+    return swapped

@@ -17,6 +17,7 @@ import torch.distributed.checkpoint as dcp  # noqa: E402
 import torch_xla  # noqa: E402
 import torch_xla.distributed.spmd as xs  # noqa: E402
 import torch_xla.runtime as xr  # noqa: E402
+from torch.nn.utils import clip_grad  # noqa: E402
 from torch_xla.experimental import distributed_checkpoint as xc  # noqa: E402
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel  # noqa: E402
 
@@ -96,6 +97,19 @@ def every_rule():
         assert not case.elementwise or not newest_collectives(), (case, newest_collectives())
         assert_sharded_like_params(ours)
         assert_same(ours, train(case.reference(make_params(SHAPES)), 3), **case.tolerance)
+
+
+def clipping():
+    params, expected = sharded_params(), make_params(SHAPES)
+    give_grads(expected, 0)
+    for param, grad in zip(params, sharded([x.grad for x in expected], GRID), strict=True):
+        param.grad = grad
+    before = [spec_of(param.grad) for param in params[:3]]
+    norm = xla_optim.clip_grad_norm_(params, 1.0)
+    torch_xla.sync(wait=True)
+    torch.testing.assert_close(norm.cpu(), clip_grad.clip_grad_norm_(expected, 1.0))
+    assert [spec_of(param.grad) for param in params[:3]] == before
+    torch.testing.assert_close([x.grad.cpu() for x in params], [x.grad for x in expected])
 
 
 def features():
@@ -316,7 +330,7 @@ for check in {
     "training": [every_rule, features, fsdp_v2],
     "checkpoints": [checkpoints, factors_and_counts],
     "host_memory": [host_memory],
-    "sharded_state": [sharded_state],
+    "sharded_state": [clipping, sharded_state],
 }[sys.argv[1]]:
     check()
 print("passed")

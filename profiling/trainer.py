@@ -1,0 +1,105 @@
+"""Host time of an unchanged Trainer script under `python`, `run` and `run --capture`.
+
+The three jobs warm up together, and then take turns. CPU time is the training thread's. Wall time
+also counts its waits for the device. Each loss is the mean that the Trainer logs for a turn.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+JOB = Path(__file__).with_name("trainer_job.py")
+MODELS = ["gpt2", "llama-lora"]
+CONTENDERS = {
+    "python": [],
+    "xla-optim run": ["-m", "xla_optim", "run"],
+    "xla-optim run --capture": ["-m", "xla_optim", "run", "--capture"],
+}
+WARM_UP_TURNS = 2  # The step after the first log has a new graph.
+# Compiling would take most of the run. This slows the device, and leaves tracing as it is.
+DEFAULTS = {"PJRT_DEVICE": "CPU", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+
+
+class Job:
+    def __init__(self, words, stack):
+        self.errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        self.process = stack.enter_context(
+            subprocess.Popen(
+                [sys.executable, *words],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.errors,
+                text=True,
+                env=DEFAULTS | dict(os.environ),
+            )
+        )
+        self.turns = []
+
+    def start_turn(self):
+        print(file=self.process.stdin, flush=True)
+
+    def finish_turn(self):
+        for line in self.process.stdout:
+            if line.startswith("turn "):
+                self.turns.append(json.loads(line.removeprefix("turn ")))
+                return
+        self.errors.seek(0)
+        sys.exit(f"{self.errors.read()}\n{' '.join(self.process.args)} ended early")
+
+    def median_ms(self, clock):
+        return 1e3 * statistics.median(x for y in self.turns[WARM_UP_TURNS:] for x in y[clock])
+
+
+def measure(jobs, turns, *, are_running):
+    for turn in range(WARM_UP_TURNS + turns):
+        for together in [jobs] if turn < WARM_UP_TURNS else [[job] for job in jobs]:
+            if turn or not are_running:
+                for job in together:
+                    job.start_turn()
+            for job in together:
+                job.finish_turn()
+
+
+def report(model, jobs):
+    plain = jobs[0]
+    for name, job in zip(CONTENDERS, jobs, strict=True):
+        cells = [
+            f"{job.median_ms(clock):.1f} | {plain.median_ms(clock) / job.median_ms(clock):.2f}x"
+            for clock in ("cpu", "wall")
+        ]
+        gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(job.turns, plain.turns, strict=True))
+        cells.append("" if job is plain else f"{gap:.1e}")
+        print(f"| {model} | {name} | {' | '.join(cells)} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--turns", type=int, default=3, help="timed turns of each job")
+    parser.add_argument("--steps", type=int, default=4, help="in a turn; the first is not timed")
+    args = parser.parse_args()
+    if args.turns < 1 or args.steps < 2:
+        parser.error("it takes at least one turn of two steps")
+    sizes = {"layers": args.layers, "turns": WARM_UP_TURNS + args.turns, "steps": args.steps}
+    script = [str(JOB), *args.models, *(f"--{name}={value}" for name, value in sizes.items())]
+    print("| model | command | CPU ms | ratio | wall ms | ratio | largest difference in loss |")
+    with contextlib.ExitStack() as stack:
+        jobs = [Job([*prefix, *script], stack) for prefix in CONTENDERS.values()]
+        for index, model in enumerate(args.models):
+            measure(jobs, args.turns, are_running=index == 0)
+            report(model, jobs)
+            for job in jobs:
+                job.turns.clear()
+        for job in jobs:
+            job.process.communicate("\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,12 @@
 """The profiler's advice is right, and is given once."""
 
 import io
+import json
+import re
+import shutil
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +14,9 @@ from profiled_training import Training, of_kind, source, sync
 
 import xla_optim
 from xla_optim.profiler import profile, remedies
+from xla_optim.profiler.page import render_page
+
+from support.training import run_python
 
 pytestmark = pytest.mark.xla
 
@@ -74,26 +82,135 @@ def test_gradients_that_are_alive_at_the_sync(cleared):
     assert ("1.0 MB of gradients are alive" in str(report)) != cleared
 
 
-def test_a_step_that_would_gain_from_capture():
-    def advice(kind, wrap):
-        training = Training(kind)
+def deep(value):
+    for _ in range(150):
+        value = value.sin()
+    return value
 
-        @wrap
-        def step(inputs):
-            time.sleep(0.05)  # In place of a large model.
-            (training.params[0] * inputs).sum().backward()
-            training.optimizer.step()
-            training.optimizer.zero_grad()
 
-        with profile() as report:
-            for _ in range(7):
-                step(training.sample())
-                sync()
-        return [finding.kind for finding in report.advice]
+def profile_of(kind, model=deep, wrap=lambda function: function, read=False, **options):
+    training = Training(kind, **options)
 
-    assert advice(xla_optim.Adam, lambda function: function) == ["capture"]
-    assert advice(xla_optim.Adam, xla_optim.capture) == []
-    assert advice(torch.optim.SGD, lambda function: function) == []
+    @wrap
+    def step(inputs):
+        loss = model(sum(training.params) * inputs).sum()
+        loss.backward()
+        training.optimizer.step()
+        training.optimizer.zero_grad()
+        return loss.detach()
+
+    with profile() as report:
+        for _ in range(9):
+            loss = step(training.sample())
+            if read:
+                loss.item()
+            sync()
+    return report
+
+
+@pytest.mark.parametrize("read", [False, True])
+@pytest.mark.parametrize("kind", [xla_optim.Adam, torch.optim.SGD])
+def test_a_step_that_would_gain_from_capture(kind, read):
+    report = profile_of(kind, read=read)
+    [advice] = [x for x in report.advice if x.kind == "capture"]
+    assert "`xla-optim run --capture " in advice.remedy and "capture(model)" in advice.remedy
+    assert len(of_kind(report, "sync")) == read
+    assert report.steady.captured_nodes == 0 and report.steady.traced_ops > 7 * 300
+    assert "Nothing is captured" in str(report) and report.uncaptured == []
+
+
+def test_a_captured_step_is_counted_and_not_told_to_capture():
+    report = profile_of(xla_optim.Adam, wrap=xla_optim.capture)
+    assert report.advice == [] and report.findings == [] and report.top_finding is None
+    assert report.steady.captured_nodes == 7 * 2 and 0 < report.steady.traced_ops < 7 * 100
+    assert "A step replays 2 captured nodes, and still traces" in str(report)
+
+
+def test_slow_loading_is_not_put_down_to_tracing():
+    report = profile_of(xla_optim.Adam, lambda value: time.sleep(0.1) or value)
+    assert report.advice == []
+
+
+def test_what_capture_leaves_out_is_listed_with_its_line_and_cause():
+    def model(value):
+        if value.square().sum() > 0:
+            value = value.cos()
+        return value
+
+    with pytest.warns(RuntimeWarning, match="on every call"):
+        report = profile_of(xla_optim.Adam, model, xla_optim.capture)
+    [part] = [x for x in report.uncaptured if "before this profile" not in x.message]
+    assert source(part) == "if value.square().sum() > 0:"
+    assert "needs the value of a tensor" in part.message and "torch.where" in part.remedy
+    assert "Not captured:" in str(report) and part.message in render_page([report], "train.py")
+    assert part.line in [x["line"] for x in report.to_dict()["uncaptured"]]
+    assert profile_of(xla_optim.Adam, torch.sin).uncaptured == []
+
+
+@pytest.mark.parametrize(("savings", "first"), [((9.0, 1.0), "[sync]"), ((1.0, 9.0), "[capture]")])
+def test_what_saves_most_is_shown_first(savings, first):
+    report = profile_of(xla_optim.Adam, read=True)
+    report.findings = [replace(report.findings[0], saving_ms=savings[0])]
+    report.advice = [replace(report.advice[0], saving_ms=savings[1])]
+    shown = re.findall(r"\[\w+\]", str(report))
+    assert shown[0] == first == f"[{report.top_finding.kind}]" and len(shown) == 2
+
+
+def test_a_cost_of_every_step_goes_before_a_compile_that_happened_once():
+    training = Training.uncompiled(torch.optim.Adam)
+    with profile() as report:
+        training.run(8, lambda loss, step: loss.tanh() if step >= 4 else loss)
+    assert [finding.kind for finding in report.findings] == ["tracing", "recompile"]
+
+
+def test_a_syncfree_optimizer_is_told_to_run():
+    from torch_xla.amp import syncfree
+
+    report = profile_of(syncfree.AdamW, torch.sin, tensors=10)
+    [advice] = [x for x in report.findings + report.advice if "Use xla_optim.AdamW," in x.remedy]
+    assert "`xla-optim run " in advice.remedy and "Rule" not in str(report)
+
+
+def test_under_run_an_optimizer_that_was_kept_is_not_told_to_run(monkeypatch):
+    monkeypatch.setattr("xla_optim.swap.is_active", lambda: True)
+    assert "xla-optim run" not in remedies.for_optimizer(torch.optim.Adam)
+
+
+@pytest.mark.parametrize("shim", [False, True])
+def test_a_shim_that_is_on_is_not_advised(shim):
+    library = torch.library.Library("profiler_shim_test", "DEF")
+    library.define("slow_(Tensor(a!) tensor) -> Tensor(a!)")
+    library.impl("slow_", lambda x: time.sleep(0.05) or x, "CompositeImplicitAutograd")
+    slow = torch.ops.profiler_shim_test.slow_
+    training = Training(extra=lambda param, step: slow(param))
+
+    def change(loss, step):
+        slow(loss.detach())
+
+    with profile() as report, xla_optim.skip_meta_reference(shim):
+        training.run(3, change)
+    library._destroy()
+    assert ["META_REF" in x.remedy for x in of_kind(report, "tracing")] == [not shim] * 2
+
+
+def test_the_trainer_gets_remedies_that_its_user_can_apply(tmp_path):
+    """In a process of its own, since accelerate keeps state for the whole process."""
+    shutil.copy(Path(__file__).with_name("trainer_job.py"), tmp_path / "train.py")
+    program = "train.py adamw_torch_xla 1 7"
+    output = run_python("-m", "xla_optim", "profile", "--json", *program.split(), cwd=tmp_path)
+    [report] = json.loads(output)["reports"]
+
+    def remedy(words):
+        [finding] = [x for x in report["findings"] + report["advice"] if words in x["message"]]
+        return finding["remedy"]
+
+    assert [x["kind"] for x in report["findings"]].count("sync") == 2
+    assert "logging_steps" in remedy("(the Trainer's logging)")
+    assert f"`xla-optim run --capture {program}`" in remedy("attention mask")
+    assert f"`xla-optim run {program}`" in remedy("gradient clipping")
+    assert f"`xla-optim run {program}`" in remedy("of the optimizer's ops")
+    for text in (x["remedy"] for x in report["findings"] + report["advice"]):
+        assert not re.search("torch.where|Rule|Save less", text) and text.count(". ") <= 1
 
 
 @pytest.mark.parametrize(

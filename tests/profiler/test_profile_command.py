@@ -127,6 +127,7 @@ def test_a_healthy_run_that_saves_checkpoints_passes_with_our_optimizers(command
     monkeypatch.setenv("PYTHONPATH", "")
     monkeypatch.setattr("xla_optim.swap._stand_ins", {})
     monkeypatch.setattr("xla_optim.swap.after_import", lambda *_: None)
+    monkeypatch.setattr("xla_optim.swap.swap_clipping", lambda: None)  # It would outlast the test.
     saving = "step > 2 and torch.save(optimizer.state_dict(), 'saved.pt')"
     source = SCRIPT.format(line_11=saving).replace("ones(5)", "ones(977)")
     source = source.replace(

@@ -213,6 +213,7 @@ def test_clipping_points_to_max_grad_norm():
             sync()
     [finding] = of_kind(report, "tracing")
     assert "clip_grad_norm_" in source(finding) and "max_grad_norm" in finding.remedy
+    assert "xla_optim.clip_grad_norm_" in finding.remedy and "xla-optim run" in finding.remedy
 
 
 def test_torch_adam_is_slow_in_meta_references():

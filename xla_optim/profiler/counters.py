@@ -41,6 +41,13 @@ def copy_counts(metrics: Any) -> tuple[int | None, ...]:
     return count("xla::_to_cpu"), count("xla::_to_copy"), count("xla::_copy_from")
 
 
+def traced_ops() -> int:
+    """How many ops torch_xla has traced. It copies samples, so ask only once a step."""
+    metrics = xla_metrics()
+    data = metrics and metrics.metric_data("LazyTracing")
+    return int(data[0]) if data else 0
+
+
 @dataclass
 class Events:
     """What happened between two readings of a `Meter`."""

@@ -1,6 +1,9 @@
 """Turns what a recorder gathered into findings and notes."""
 
-from xla_optim.profiler import remedies
+import statistics
+
+from xla_optim.conversion import equivalent
+from xla_optim.profiler import obstacles, remedies
 from xla_optim.profiler.ledger import Transfer
 from xla_optim.profiler.meta_timer import MetaTimer
 from xla_optim.profiler.recorder import KEPT_STEPS, Recorder
@@ -14,6 +17,15 @@ from xla_optim.profiler.tracing import RankedOp
 _NOTABLE_META_SHARE = 0.2
 # Elsewhere, once they are this part of the step and this long.
 _NOTABLE_STEP_SHARE, _NOTABLE_MS = 0.1, 2.0
+# No op takes longer to trace, so time beyond this goes to something else, such as loading data.
+_LONGEST_OP_MS = 0.5
+_PURPOSES = {
+    "logging": "the Trainer's logging",
+    "evaluation": "the Trainer's evaluation",
+    "checkpoint": "the Trainer's checkpoints",
+    "mask": "transformers' check of the attention mask",
+    "reduction": "xm.mesh_reduce",
+}
 
 
 def fill_report(report: Report, recorder: Recorder) -> None:
@@ -25,24 +37,34 @@ def fill_report(report: Report, recorder: Recorder) -> None:
     report.ops = [entry.op for entry in ranking]
     report.findings = _findings(report, recorder, ranking) if recorder.used_xla else []
     report.advice = _advice(report, recorder) if recorder.used_xla else []
+    replayed = report.warmup.captured_nodes + report.steady.captured_nodes > 0
+    report.uncaptured = obstacles.uncaptured(recorder.earlier_obstacles, replayed=replayed)
     report.notes = _notes(report, recorder)
     report._spans = [*recorder.phase_spans, *recorder.op_spans]
 
 
 def _findings(report: Report, recorder: Recorder, ranking: list[RankedOp]) -> list[Finding]:
-    findings = []
+    findings, steady, median = [], report.steady, report.median_ms
+    # One-off reads are normal in the warm-up, so it is judged only if nothing followed it.
+    transfers = recorder.ledger.tallies(warmup=not steady.steps)
     for cause, tally in recorder.recompiles.tallies():
         message = f"{plural(tally.count, 'late compile')} in {tally.when()}: {cause.detail}"
         remedy = remedies.for_recompile(cause.reason, cause.optimizer)
-        findings.append(_finding("recompile", message, remedy, cause.site, tally))
+        if cause.reason == "new read":  # The user cannot move a library's read.
+            reads = (x for x in transfers if x.purpose and x.site == cause.site)
+            remedy = next(map(remedies.for_read, reads), remedy)
+        saving = _per_step(report, tally, tally.count * steady.compile_ms / max(steady.compiles, 1))
+        findings.append(_finding("recompile", message, remedy, cause.site, tally, saving))
 
-    # One-off reads are normal in the warm-up, so it is judged only if nothing followed it.
-    transfers = recorder.ledger.tallies(warmup=not recorder.steady_totals.steps)
-    for transfer, tally in sorted(_merged(transfers).items(), key=lambda item: -item[1].count):
-        findings.append(_transfer_finding(transfer, tally))
+    merged = _merged(transfers, recorder)
+    for transfer, (tally, waited) in sorted(merged.items(), key=lambda item: -item[1][0].count):
+        saving = _per_step(report, tally, waited)
+        if saving and transfer.optimizer and equivalent(transfer.optimizer):
+            saving = max(saving, median.get("optimizer", 0))
+        findings.append(_transfer_finding(transfer, tally, saving))
 
     steps = recorder.tracing.steps
-    findings += _meta_findings(ranking, steps)
+    findings += _meta_findings(ranking, steps, median.get("optimizer"))
     for site, timing in recorder.tracing.clipping.items():
         message = (
             f"gradient clipping traces {plural(timing.calls, 'op')} "
@@ -52,19 +74,41 @@ def _findings(report: Report, recorder: Recorder, ranking: list[RankedOp]) -> li
         remedy = remedies.for_clipping(
             by_trainer=recorder.tracing.clips_for_trainer, optimizer_clips=recorder.optimizer_clips
         )
-        findings.append(_finding("tracing", message, remedy, site, tally))
-    return findings + _in_place_findings(report, recorder)
+        saving = _outside_optimizer(report, timing.seconds)
+        findings.append(_finding("tracing", message, remedy, site, tally, saving))
+    return _ranked(findings + _in_place_findings(report, recorder))
 
 
-def _merged(transfers: dict[Transfer, Tally]) -> dict[Transfer, Tally]:
-    """Which of an optimizer's lines reads is all one to its user. The first stands for all."""
+def _ranked(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -finding.saving_ms)
+
+
+def _per_step(report: Report, tally: Tally, total_ms: float) -> float:
+    """What happened in only one of several steps costs a long run nothing."""
+    steps = report.steady.steps or report.warmup.steps
+    return 0.0 if tally.step_count == 1 and steps > 2 else total_ms / max(steps, 1)
+
+
+def _outside_optimizer(report: Report, probed_seconds: float) -> float:
+    """Probed ops run slower, but in a usual step they take no longer than their phase."""
+    return min(probed_seconds * 1e3, report.median_ms.get("forward", float("inf")))
+
+
+def _merged(
+    transfers: dict[Transfer, Tally], recorder: Recorder
+) -> dict[Transfer, tuple[Tally, float]]:
+    """Which line of an optimizer or of the Trainer reads is all one to its user. The first stands
+    for all, with the milliseconds that they waited."""
     firsts: dict[Transfer, Transfer] = {}
-    merged: dict[Transfer, Tally] = {}
+    merged: dict[Transfer, tuple[Tally, float]] = {}
     for transfer, tally in transfers.items():
-        site = transfer.site
+        site, is_named = transfer.site, transfer.purpose in _PURPOSES
         key = transfer._replace(site=site._replace(origin=None)) if site else transfer
-        first = firsts.setdefault(key, transfer) if transfer.optimizer else transfer
-        merged.setdefault(first, Tally()).absorb(tally)
+        key = key._replace(name="") if is_named else key
+        first = firsts.setdefault(key, transfer) if transfer.optimizer or is_named else transfer
+        total, waited = merged.get(first, (Tally(), 0.0))
+        total.absorb(tally)
+        merged[first] = total, waited + tally.count * recorder.ledger.wait_ms(transfer)
     return merged
 
 
@@ -78,39 +122,79 @@ def _in_place_findings(report: Report, recorder: Recorder) -> list[Finding]:
                 f"{timing.meta_seconds / timing.seconds:.0%} of it in meta references"
             )
             tally = Tally(timing.calls, first_steps=recorder.tracing.steps[-1:])
-            findings.append(_finding("tracing", message, remedies.IN_PLACE, site, tally))
+            remedy = remedies.for_in_place(has_shim=timing.has_shim)
+            saving = _outside_optimizer(report, timing.meta_seconds)
+            findings.append(_finding("tracing", message, remedy, site, tally, saving))
     return findings
 
 
 def _advice(report: Report, recorder: Recorder) -> list[Finding]:
     """What a healthy run could still gain."""
-    advice, median, steady = [], report.median_ms, report.steady
+    advice = []
     if size := recorder.live_gradient_bytes:
         message = (
             f"{size / 2**20:,.1f} MB of gradients are alive at the sync, so the device keeps and "
             "writes them out, and cannot fuse them into the update"
         )
         advice.append(Finding("gradients", message, remedies.LIVE_GRADIENTS, 1))
-    is_steady = not any(x.kind in ("recompile", "fallback") for x in report.findings)
-    is_one_graph = is_steady and steady.executions < 2 * steady.steps and not recorder.used_dynamo
-    traced = median.get("forward", 0) + median.get("backward", 0)
+    if report.median_ms:
+        advice += _optimizer_advice(report, recorder) + _capture_advice(report, recorder)
+    return _ranked(advice)
+
+
+def _optimizer_advice(report: Report, recorder: Recorder) -> list[Finding]:
+    """For an optimizer that is slow without a fault, as torch's are under the shim."""
+    kind = next(filter(equivalent, recorder.other_optimizers), None)
+    spent, whole = report.median_ms["optimizer"], report.median_ms["total"]
+    if kind is None or spent <= max(_NOTABLE_MS, _NOTABLE_STEP_SHARE * whole):
+        return []
+    remedy = remedies.for_optimizer(kind)
+    if any(finding.remedy.startswith(remedy) for finding in report.findings):
+        return []
+    message = f"{remedies.qualified_name(kind)} is traced op by op, in {spent:.1f} ms a step"
+    return [Finding("optimizer", message, remedy, 1, saving_ms=spent)]
+
+
+def _capture_advice(report: Report, recorder: Recorder) -> list[Finding]:
+    timed = [step for step in report.steps if not step.warmup and not step.probed]
+    transfers = recorder.ledger.tallies(warmup=False)
     if (
-        recorder.is_all_ours
-        and not recorder.used_dynamo
-        and is_one_graph
-        and traced > max(_NOTABLE_MS, median.get("total", 0) / 2)
+        recorder.used_dynamo
+        or statistics.median(step.compiles for step in timed)
+        or any(x.kind == "fallback" and not x.optimizer for x in transfers)
     ):
-        message = (
-            f"forward and backward trace the same graph again, in up to {traced:.1f} ms a step"
-        )
-        advice.append(Finding("capture", message, remedies.CAPTURE, 1))
-    return advice
+        return []
+    median, waited = report.median_ms, statistics.median(step.read_ms for step in timed)
+    in_optimizer = sum(
+        tally.count * recorder.ledger.wait_ms(x) for x, tally in transfers.items() if x.optimizer
+    )
+    waited = max(waited - in_optimizer / report.steady.steps, 0)
+    traced = min(
+        median["forward"] + median["backward"] - waited,
+        _LONGEST_OP_MS * statistics.median(step.traced_ops for step in timed),
+    )
+    # The same command also swaps the optimizer, and ends the reads of the attention mask.
+    swaps = any(map(remedies.run_would_swap, recorder.other_optimizers))
+    swapped = median["optimizer"] if swaps else 0.0
+    if traced <= max(_NOTABLE_MS, (median["total"] - waited - swapped) / 2):
+        return []
+    masks = sum(
+        tally.count * recorder.ledger.wait_ms(x)
+        for x, tally in transfers.items()
+        if x.purpose == "mask"
+    )
+    message = f"forward and backward trace the same graph again, in up to {traced:.1f} ms a step"
+    if swaps:
+        message += f", and the optimizer, which the same command swaps, in {swapped:.1f} ms"
+    saving = traced + swapped + masks / report.steady.steps
+    return [Finding("capture", message, remedies.for_capture(), 1, saving_ms=saving)]
 
 
-def _transfer_finding(transfer: Transfer, tally: Tally) -> Finding:
+def _transfer_finding(transfer: Transfer, tally: Tally, saving_ms: float) -> Finding:
     if transfer.kind == "sync":
-        what = plural(tally.count, "host read") + (f" ({transfer.name})" if transfer.name else "")
-        remedy = remedies.for_read(transfer.name, transfer.optimizer)
+        name = _PURPOSES.get(transfer.purpose, transfer.name)
+        what = plural(tally.count, "host read") + (f" ({name})" if name else "")
+        remedy = remedies.for_read(transfer)
     else:
         what = f"{plural(tally.count, 'CPU fallback')} of {transfer.name}"
         remedy = remedies.for_fallback(transfer.shape_from_data, transfer.optimizer)
@@ -119,10 +203,12 @@ def _transfer_finding(transfer: Transfer, tally: Tally) -> Finding:
         message += f", inside {remedies.qualified_name(transfer.optimizer)}.step()"
     if transfer.site is None:
         message += "; no probed step showed the line"
-    return _finding(transfer.kind, message, remedy, transfer.site, tally)
+    return _finding(transfer.kind, message, remedy, transfer.site, tally, saving_ms)
 
 
-def _meta_findings(ranking: list[RankedOp], steps: list[int]) -> list[Finding]:
+def _meta_findings(
+    ranking: list[RankedOp], steps: list[int], optimizer_ms: float | None
+) -> list[Finding]:
     total_ms = sum(entry.op.total_ms for entry in ranking)
     meta_ms = sum(entry.op.meta_ms for entry in ranking)
     if meta_ms <= _NOTABLE_META_SHARE * total_ms:
@@ -132,14 +218,19 @@ def _meta_findings(ranking: list[RankedOp], steps: list[int]) -> list[Finding]:
         f"meta references and decompositions take {meta_ms / total_ms:.0%} of the time of the "
         f"optimizer's ops, most of all in {', '.join(entry.op.name for entry in worst)}"
     )
-    op, optimizer, site = worst[0]
-    tally = Tally(op.calls, first_steps=steps)
-    return [_finding("tracing", message, remedies.for_meta_references(optimizer), site, tally)]
+    op, optimizer, site, has_shim = worst[0]
+    remedy = remedies.for_meta_references(optimizer, has_shim=has_shim)
+    # A replacement saves the whole update, and the shim only its meta references.
+    saving = (optimizer_ms or total_ms) * (1 if equivalent(optimizer) else meta_ms / total_ms)
+    return [_finding("tracing", message, remedy, site, Tally(op.calls, first_steps=steps), saving)]
 
 
-def _finding(kind: Kind, message: str, remedy: str, site: Site | None, tally: Tally) -> Finding:
+def _finding(
+    kind: Kind, message: str, remedy: str, site: Site | None, tally: Tally, saving_ms: float
+) -> Finding:
     file, line, origin = site or (None, None, None)
-    return Finding(kind, message, remedy, tally.count, tuple(tally.first_steps), file, line, origin)
+    steps = tuple(tally.first_steps)
+    return Finding(kind, message, remedy, tally.count, steps, file, line, origin, saving_ms)
 
 
 def _notes(report: Report, recorder: Recorder) -> list[str]:

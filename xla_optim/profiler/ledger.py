@@ -5,14 +5,15 @@ and fallbacks show their line only in a probed step. In the remaining steps they
 and credited to the lines of a probed step that had the same number of them.
 """
 
-from collections import Counter
+import statistics
+from collections import Counter, deque
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from xla_optim.profiler.sites import Site
+from xla_optim.profiler.sites import Purpose, Site
 from xla_optim.profiler.tally import Tally
 
-_MAX_ENTRIES = 500
+_MAX_ENTRIES, _KEPT_WAITS = 500, 25
 _SHAPE_FROM_DATA = ("nonzero", "masked_select", "unique", "bincount", "repeat_interleave")
 
 
@@ -23,6 +24,7 @@ class Transfer(NamedTuple):
     name: str
     optimizer: type | None
     site: Site | None
+    purpose: Purpose = ""
 
     @property
     def shape_from_data(self) -> bool:
@@ -30,7 +32,8 @@ class Transfer(NamedTuple):
 
     def anywhere(self) -> "Transfer":
         """What the counters alone can tell of this transfer."""
-        return self._replace(name=self.name if self.kind == "fallback" else "", site=None)
+        name = self.name if self.kind == "fallback" else ""
+        return self._replace(name=name, site=None, purpose="")
 
 
 class Ledger:
@@ -41,7 +44,16 @@ class Ledger:
         # Keyed by (transfer, warm-up or not, number per step if only counted, else 0).
         self._tallies: dict[tuple[Transfer, bool, int], Tally] = {}
         self._patterns: dict[tuple[Transfer, int], dict[Transfer, int]] = {}
+        self._waits: dict[Transfer, deque[float]] = {}
         self.overflowed = False
+
+    def add_wait(self, transfer: Transfer, milliseconds: float) -> None:
+        if transfer in self._waits or len(self._waits) < _MAX_ENTRIES:
+            self._waits.setdefault(transfer, deque(maxlen=_KEPT_WAITS)).append(milliseconds)
+
+    def wait_ms(self, transfer: Transfer) -> float:
+        """How long the host usually waits for one such transfer; 0 if none was timed."""
+        return statistics.median(self._waits.get(transfer) or [0.0])
 
     def add_located(self, transfer: Transfer, count: int) -> None:
         self._located[transfer] += count

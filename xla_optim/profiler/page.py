@@ -30,9 +30,13 @@ def _report(report: Report) -> str:
     if not report.steps or not report.used_xla:
         return f"<article>{notes}</article>"
     findings = "".join(map(_finding, text.by_cause(report.findings)))
+    top = text.leading_advice(report)
     sections = {
+        text.START: _finding(top) if top else "",
         "Findings": findings or f'<p class="clean">{text.NO_FINDINGS}</p>',
-        text.ADVICE: "".join(map(_finding, report.advice)),
+        text.ADVICE: "".join(_finding(x) for x in report.advice if x is not top),
+        "Capture": f"<p>{text.captured_part(report)}</p>"
+        + "".join(map(_finding, report.uncaptured)),
         "Host time per step": _timeline(report),
         "Optimizer ops by tracing time": _ops(report) if report.ops else "",
         "Counts": _table(text.totals_table(report))

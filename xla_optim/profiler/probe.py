@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import overrides
 
+from xla_optim import shim
 from xla_optim.compat import xla_runtime
 from xla_optim.profiler.counters import copy_counts, xla_metrics
 from xla_optim.profiler.meta_timer import MetaTimer
-from xla_optim.profiler.sites import Site, current_site, is_called_from
+from xla_optim.profiler.sites import Site, current_site, is_called_from, is_inside
 
 _MAX_CALLS = 100_000
 _MAX_HASHES = 1_000
@@ -40,11 +41,13 @@ class OpTime:
     calls: int = 0
     seconds: float = 0.0
     meta_seconds: float = 0.0
+    has_shim: bool = False
 
     def add(self, other: "OpTime") -> None:
         self.calls += other.calls
         self.seconds += other.seconds
         self.meta_seconds += other.meta_seconds
+        self.has_shim |= other.has_shim
 
 
 class Listener(Protocol):
@@ -55,7 +58,7 @@ class Listener(Protocol):
     @property
     def stepping(self) -> type | None: ...
 
-    def on_probed_copy(self, name: str, site: Site | None) -> bool: ...
+    def on_probed_copy(self, name: str, site: Site | None, start: float) -> bool: ...
 
     def on_probed_op(self, name: str, start: float, seconds: float) -> None: ...
 
@@ -112,14 +115,15 @@ class Probe(overrides.TorchFunctionMode):
     def _examine(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         site, optimizer = current_site(), self._listener.stepping
         clips = site is not None and (site.origin or "").startswith(_CLIPPING_FILES)
+        clips = clips and not is_inside("clip_grad_value_")  # No remedy for norms fits that.
         copies, timer, start = copy_counts(self._metrics), MetaTimer(), time.perf_counter()
         in_place = name.endswith("_") and (not name.endswith("__") or name in _AUGMENTED)
         is_timed = optimizer or clips or in_place
         result = timer.run(func, args, kwargs) if is_timed else func(*args, **kwargs)
 
         copied = copy_counts(self._metrics) != copies
-        waited = copied and self._listener.on_probed_copy(name, site)
-        timing = OpTime(1, timer.seconds, timer.meta_seconds)
+        waited = copied and self._listener.on_probed_copy(name, site, start)
+        timing = OpTime(1, timer.seconds, timer.meta_seconds, shim._is_requested())
         if in_place and site is not None and not (optimizer or clips):
             self.in_place.setdefault(site, OpTime()).add(timing)
         if clips and site is not None:

@@ -16,16 +16,18 @@ from xla_optim.profiler.counters import (
     Meter,
     gradient_bytes,
     runs_eagerly,
+    traced_ops,
     trains_on_xla,
     xla_metrics,
 )
 from xla_optim.profiler.ledger import Ledger, Transfer
+from xla_optim.profiler.obstacles import known_lines
 from xla_optim.profiler.probe import Probe
 from xla_optim.profiler.recompiles import Hyperparameters, Recompiles, hyperparameters
 from xla_optim.profiler.remedies import qualified_name
 from xla_optim.profiler.report import Span, Step, Totals
 from xla_optim.profiler.schedule import ProbeSchedule
-from xla_optim.profiler.sites import Site, current_site
+from xla_optim.profiler.sites import Site, current_purpose, current_site
 from xla_optim.profiler.tracing import TracingTimes
 
 KEPT_STEPS = 1_000
@@ -62,13 +64,15 @@ class Recorder:
         self.used_xla = self.used_dynamo = self.shares_process = self.reading = False
         self.open_step = Step(1)
         self.live_gradient_bytes = 0  # At the sync of the last probed step.
-        self.is_all_ours, self.optimizer_clips = True, False
+        self.other_optimizers: dict[type, None] = {}  # The classes that are not ours.
+        self.optimizer_clips = False
+        self.earlier_obstacles = known_lines()
         # Called in place of the next update, if the script has caught `StopRequested`.
         self.on_stop_ignored: Callable[[], None] = lambda: None
 
         self._warmup, self._should_stop = warmup, should_stop
         self._schedule = ProbeSchedule(warmup)
-        self._meter = Meter()
+        self._meter, self._traced_ops = Meter(), traced_ops()
         self._phases = [_Phase("forward")]
         self._probe: Probe | None = None
         self._step_counts = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
@@ -142,17 +146,18 @@ class Recorder:
         with self._off_the_clock():
             self._settle(self.ledger.add_counted, "", self._phases[-1].site)
             self._forget_failed_step()
-        self.reading = True
+        self.reading, start = True, time.perf_counter()
         try:
             yield
         finally:
             self.reading = False
             with self._off_the_clock():
-                self._settle(self.ledger.add_located, spelling, current_site())
+                self.open_step.read_ms += (self._paused_at - start) * 1e3
+                self._settle(self.ledger.add_located, spelling, current_site(), start)
 
-    def on_probed_copy(self, name: str, site: Site | None) -> bool:
+    def on_probed_copy(self, name: str, site: Site | None, start: float) -> bool:
         with self._off_the_clock():
-            return self._settle(self.ledger.add_probed, f"inside {name}", site)
+            return self._settle(self.ledger.add_probed, f"inside {name}", site, start)
 
     def on_probed_op(self, name: str, start: float, seconds: float) -> None:
         self.op_spans.append(Span(name, self.open_step.number, start * 1e3, seconds * 1e3))
@@ -182,8 +187,17 @@ class Recorder:
             self._settle(self.ledger.add_counted, "", phase.site)
         self._forget_failed_step()
 
-    def _settle(self, add: Callable[[Transfer, int], None], read: str, site: Site | None) -> bool:
-        """Book the events since the last call. Returns whether data came back from the device."""
+    def _settle(
+        self,
+        add: Callable[[Transfer, int], None],
+        read: str,
+        site: Site | None,
+        start: float | None = None,
+    ) -> bool:
+        """Book the events since the last call. Returns whether data came back from the device.
+
+        `start` is given where they come from the running call, and is when that began.
+        """
         events, step = self._meter.read(), self.open_step
         step.compiles += events.compiles
         self._own_compiles += events.own_compiles
@@ -193,11 +207,22 @@ class Recorder:
         step.fallbacks += sum(events.fallbacks.values())
         self.used_xla |= events.executions > 0
         self.used_dynamo |= events.dynamo_executions + events.captured_nodes > 0
+        step.captured_nodes += events.captured_nodes
+        counts = {
+            Transfer("fallback", op, self.stepping, site): n for op, n in events.fallbacks.items()
+        }
         if events.host_reads:
-            add(Transfer("sync", read, self.stepping, site), events.host_reads)
-        for op, count in events.fallbacks.items():
-            add(Transfer("fallback", op, self.stepping, site), count)
-        return bool(events.host_reads or events.fallbacks)
+            purpose = "" if start is None or self.stepping else current_purpose()
+            counts = {
+                Transfer("sync", read, self.stepping, site, purpose): events.host_reads,
+                **counts,
+            }
+        for transfer, count in counts.items():
+            add(transfer, count)
+            if start is not None:
+                waited = max((self._paused_at - start) * 1e3 - events.compile_ms, 0)
+                self.ledger.add_wait(transfer, waited / sum(counts.values()))
+        return bool(counts)
 
     def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
         count = self._step_counts[optimizer] = self._step_counts.get(optimizer, 0) + 1
@@ -209,8 +234,9 @@ class Recorder:
         if count == 1:
             self.optimizer_names[qualified_name(type(optimizer))] = None
             self.used_xla |= trains_on_xla(optimizer)
-            self.is_all_ours &= isinstance(optimizer, Optimizer)
-            if isinstance(optimizer, Optimizer):
+            if not isinstance(optimizer, Optimizer):
+                self.other_optimizers[type(optimizer)] = None
+            else:
                 self.optimizer_clips |= any(
                     x.get("max_grad_norm") is not None for x in groups_of(optimizer)
                 )
@@ -234,6 +260,9 @@ class Recorder:
     def _close_step(self) -> None:
         step, probe = self.open_step, self._drop_probe()
         step.probed = probe is not None
+        before, self._traced_ops = self._traced_ops, traced_ops()
+        # A total that fell was cleared by the program.
+        step.traced_ops = self._traced_ops - (before if before <= self._traced_ops else 0)
         (self.warmup_totals if step.warmup else self.steady_totals).add(step)
         is_early = step.warmup and step.number == len(self.first_steps) + 1 <= KEPT_STEPS
         (self.first_steps if is_early else self.last_steps).append(step)

@@ -4,7 +4,9 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-Kind = Literal["sync", "fallback", "recompile", "tracing", "gradients", "capture"]
+Kind = Literal[
+    "sync", "fallback", "recompile", "tracing", "gradients", "capture", "optimizer", "uncaptured"
+]
 PHASES = ("forward", "backward", "optimizer", "sync")
 
 
@@ -24,6 +26,9 @@ class Step:
     executions: int = 0
     host_reads: int = 0
     fallbacks: int = 0
+    captured_nodes: int = 0
+    traced_ops: int = 0
+    read_ms: float = 0.0  # The part of the phases' times that reads spent waiting.
 
     @property
     def total_ms(self) -> float:
@@ -53,6 +58,7 @@ class Finding:
     file: str | None = None
     line: int | None = None
     origin: str | None = None
+    saving_ms: float = 0.0  # A rough ceiling on what the remedy saves in a step.
 
 
 @dataclass
@@ -65,6 +71,8 @@ class Totals:
     executions: int = 0
     host_reads: int = 0
     fallbacks: int = 0
+    captured_nodes: int = 0
+    traced_ops: int = 0
 
     def add(self, step: Step) -> None:
         self.steps += 1
@@ -73,6 +81,8 @@ class Totals:
         self.executions += step.executions
         self.host_reads += step.host_reads
         self.fallbacks += step.fallbacks
+        self.captured_nodes += step.captured_nodes
+        self.traced_ops += step.traced_ops
 
 
 class Span(NamedTuple):
@@ -96,6 +106,7 @@ class Report:
     ops: list[Op]
     findings: list[Finding]
     advice: list[Finding]
+    uncaptured: list[Finding]
     notes: list[str]
     replica: int | None = None
     _spans: list[Span] = field(init=False)
@@ -124,6 +135,11 @@ class Report:
         median = self.median_ms
         return median["optimizer"] / sum(median[phase] for phase in PHASES) if median else None
 
+    @property
+    def top_finding(self) -> Finding | None:
+        """Of the findings and the advice, the one whose remedy should save the most."""
+        return max([*self.findings, *self.advice], key=lambda x: x.saving_ms, default=None)
+
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready values."""
         return {
@@ -136,6 +152,8 @@ class Report:
             "steady": asdict(self.steady),
             "findings": [asdict(finding) for finding in self.findings],
             "advice": [asdict(finding) for finding in self.advice],
+            "top_finding": asdict(top) if (top := self.top_finding) else None,
+            "uncaptured": [asdict(finding) for finding in self.uncaptured],
             "ops": [asdict(op) for op in self.ops],
             "notes": self.notes,
             "steps": [asdict(step) for step in self.steps],

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType, TracebackType
 
+from xla_optim.profiler import remedies
 from xla_optim.profiler.recorder import StopRequested
 
 # Job schedulers and closed terminals stop a run with these, which would lose the report.
@@ -27,6 +28,7 @@ def as_main_program(target: str, arguments: Sequence[str], is_module: bool) -> I
 
     argv, path, signalled = sys.argv, sys.path[:], list[int]()
     sys.argv = [target, *arguments]
+    remedies.program[:] = ["-m", *sys.argv] if is_module else sys.argv
     sys.path[:1] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))]
     heeded = [x for x in STOP_SIGNALS if signal.getsignal(x) is not signal.SIG_IGN]  # As by nohup.
     handlers = {number: signal.signal(number, exit_on_signal) for number in heeded}
@@ -36,6 +38,7 @@ def as_main_program(target: str, arguments: Sequence[str], is_module: bool) -> I
         for number, handler in handlers.items():
             signal.signal(number, handler)
         sys.argv, sys.path[:] = argv, path
+        remedies.program.clear()
 
 
 def run_main(target: str, is_module: bool) -> int:

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import traceback
 from types import FrameType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -25,6 +25,15 @@ _PLUMBING = (
     _TORCH + "optim/optimizer.py",
     _TORCH + "_dynamo/eval_frame.py",
 )
+
+# Why code that the user cannot edit reads from the device. Empty for the user's own reads.
+Purpose = Literal["", "logging", "evaluation", "checkpoint", "mask", "reduction", "library"]
+_TRAINER_PURPOSES: dict[str, Purpose] = {
+    "_save_checkpoint": "checkpoint",
+    "evaluate": "evaluation",
+    "_maybe_log_save_evaluate": "logging",
+}
+_MASK_MODULES = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 
 
 class Site(NamedTuple):
@@ -66,6 +75,30 @@ def current_site() -> Site | None:
 
 def is_called_from(module: str) -> bool:
     return any(x.f_globals.get("__name__") == module for x, _ in traceback.walk_stack(None))
+
+
+def is_inside(function: str) -> bool:
+    return any(x.f_code.co_name == function for x, _ in traceback.walk_stack(None))
+
+
+def current_purpose() -> Purpose:
+    """What the libraries between the user's innermost line and this call are doing."""
+    purpose: Purpose = ""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        owner = _owner(code.co_filename)
+        if module == "transformers.trainer" and code.co_name in _TRAINER_PURPOSES:
+            return _TRAINER_PURPOSES[code.co_name]
+        # Capture is the remedy for these, and `run --capture` takes only training calls.
+        if module in _MASK_MODULES and torch.is_grad_enabled():
+            return "mask"
+        if module == "torch_xla.core.xla_model" and code.co_name == "mesh_reduce":
+            purpose = "reduction"
+        elif owner == _Owner.USER or module == "__main__":
+            break
+        elif owner == _Owner.LIBRARY:
+            purpose = purpose or "library"
+    return purpose
 
 
 def display_path(path: str) -> str:

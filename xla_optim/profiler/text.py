@@ -18,7 +18,7 @@ PHASE_LABELS = {
     "sync": "sync",
 }
 NO_FINDINGS = "No host reads, CPU fallbacks, late compiles or slow tracing."
-ADVICE = "Could be faster"
+ADVICE, UNCAPTURED, START = "Could be faster", "Not captured", "Start here"
 _WIDTH = 100
 _LISTED_STEPS, _LISTED_OPS = 12, 8
 
@@ -32,17 +32,37 @@ def render_text(report: Report) -> str:
         blocks += [_aligned(totals_table(report)), _aligned(step_table(report, _LISTED_STEPS))]
         if report.ops:
             blocks.append(_aligned(_op_table(report), text_columns=(0, 4)))
+        blocks.append(textwrap.wrap(captured_part(report), _WIDTH))
         findings = by_cause(report.findings)
+        if top := leading_advice(report):
+            blocks += [[f"{START}:"], _finding_lines(1, top, top.remedy)]
         blocks.append([f"{plural(len(findings), 'finding')}:" if findings else NO_FINDINGS])
         remedies = [finding.remedy for finding in findings]
         for number, finding in enumerate(findings, 1):
             first = remedies.index(finding.remedy) + 1
             remedy = finding.remedy if first == number else f"as for {first}."
             blocks.append(_finding_lines(number, finding, remedy))
-        blocks.append([f"{ADVICE}:"] if report.advice else [])
-        blocks += [_finding_lines(i, x, x.remedy) for i, x in enumerate(report.advice, 1)]
+        advice = [x for x in report.advice if x is not top]
+        for title, listed in ((ADVICE, advice), (UNCAPTURED, report.uncaptured)):
+            blocks.append([f"{title}:"] if listed else [])
+            blocks += [_finding_lines(i, x, x.remedy) for i, x in enumerate(listed, 1)]
     blocks += [textwrap.wrap(note, _WIDTH) for note in report.notes]
     return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
+
+
+def leading_advice(report: Report) -> Finding | None:
+    """The advice that should save more than any finding, and so goes before them."""
+    top = report.top_finding
+    return top if report.findings and top in report.advice else None
+
+
+def captured_part(report: Report) -> str:
+    totals = report.steady if report.steady.steps else report.warmup
+    nodes, ops = (round(x / totals.steps) for x in (totals.captured_nodes, totals.traced_ops))
+    if not totals.captured_nodes:
+        return f"Nothing is captured: a step traces {plural(ops, 'op')}."
+    replayed = plural(max(nodes, 1), "captured node")
+    return f"A step replays {replayed}, and still traces {plural(ops, 'op')}."
 
 
 def by_cause(findings: Sequence[Finding]) -> list[Finding]:

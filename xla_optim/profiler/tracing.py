@@ -11,6 +11,7 @@ class RankedOp(NamedTuple):
     op: Op
     optimizer: type
     site: Site | None
+    has_shim: bool
 
 
 class TracingTimes:
@@ -49,5 +50,5 @@ class TracingTimes:
                 meta_ms=total.meta_seconds * 1e3,
                 where=site.innermost() if site else "",
             )
-            ranked.append(RankedOp(op, optimizer, site))
+            ranked.append(RankedOp(op, optimizer, site, total.has_shim))
         return sorted(ranked, key=lambda entry: -entry.op.total_ms)

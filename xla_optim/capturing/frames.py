@@ -33,6 +33,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_XLA = f"{os.sep}torch_xla{os.sep}"
 # The code that Dynamo starts from, and the models that the benchmark captures.
 _OURS_TO_COMPILE = (f"{_PACKAGE}capturing{os.sep}calls.py", f"{_PACKAGE}bench")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 _BACKWARD_FILES = (f"{_TORCH}_tensor.py", f"{_TORCH}autograd{os.sep}__init__.py")
 # Parts of a training step that are no forward pass, so that nobody expects them to be recorded.
 _EXPECTED_REASONS = re.compile(rf"{dynamo.KEPT_OUT}|Tensor\.backward")
@@ -110,7 +111,8 @@ class Compiler:
         code, first = frame.code, frame.first_argument()
         if _is_kept_out(code, type(first)) or _is_ours(code):
             return frame.run_as_python(and_callees=True)
-        if _TORCH_XLA in code.co_filename:
+        # A comprehension is a frame of its own only in code that already runs as Python.
+        if _TORCH_XLA in code.co_filename or code.co_name in _COMPREHENSIONS:
             return frame.run_as_python()
         if _is_left_to_dynamo(code):
             return frame.leave_to_dynamo()

@@ -88,7 +88,7 @@ def deep(value):
     return value
 
 
-def profile_of(kind, model=deep, wrap=lambda function: function, read=False, **options):
+def profile_of(kind, model=deep, wrap=lambda function: function, read=False, steps=9, **options):
     training = Training(kind, **options)
 
     @wrap
@@ -100,7 +100,7 @@ def profile_of(kind, model=deep, wrap=lambda function: function, read=False, **o
         return loss.detach()
 
     with profile() as report:
-        for _ in range(9):
+        for _ in range(steps):
             loss = step(training.sample())
             if read:
                 loss.item()
@@ -161,6 +161,12 @@ def test_a_cost_of_every_step_goes_before_a_compile_that_happened_once():
     with profile() as report:
         training.run(8, lambda loss, step: loss.tanh() if step >= 4 else loss)
     assert [finding.kind for finding in report.findings] == ["tracing", "recompile"]
+
+
+def test_reads_that_are_joined_count_each_step_once():
+    report = profile_of(torch.optim.ASGD, torch.sin, steps=30)
+    [finding] = of_kind(report, "sync")
+    assert finding.count > 28 and " in steps 3-30," in finding.message
 
 
 def test_a_syncfree_optimizer_is_told_to_run():

@@ -58,7 +58,7 @@ class Finding:
     file: str | None = None
     line: int | None = None
     origin: str | None = None
-    saving_ms: float = 0.0  # A rough ceiling on what the remedy saves in a step.
+    saving_ms: float = 0.0  # A rough estimate of what the remedy saves in a step.
 
 
 @dataclass

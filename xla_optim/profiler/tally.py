@@ -18,6 +18,9 @@ class Tally:
     def absorb(self, other: "Tally") -> None:
         steps = {*self.first_steps, *other.first_steps}
         shared = len(self.first_steps) + len(other.first_steps) - len(steps)
+        if 0 < shared == min(len(self.first_steps), len(other.first_steps)):
+            # Events that agree in every listed step are taken to go on together.
+            shared = min(self.step_count, other.step_count)
         self.count += other.count
         self.step_count += other.step_count - shared
         self.first_steps = sorted(steps)[:_LISTED_STEPS]

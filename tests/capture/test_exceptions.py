@@ -136,3 +136,11 @@ def test_an_error_of_the_users_own(part):
         job.run(3)
 
     compare(script, part, may_warn=True)
+
+
+@pytest.fixture(autouse=True)
+def autocast_is_left_as_it_was():
+    """One level too deep, autocast would go on using its casts of old weights."""
+    yield
+    torch.autocast_increment_nesting()
+    assert torch.autocast_decrement_nesting() == 0

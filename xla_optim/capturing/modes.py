@@ -1,6 +1,7 @@
 """The thread's settings that decide what an operation traces."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -56,5 +57,7 @@ def restored_on_error() -> Iterator[None]:
 
 
 def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+    """With no Python between the two calls, for Ctrl-C there would leave autocast's cache stale."""
+    there_and_back = (torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
+    _, depth = map(operator.methodcaller("__call__"), there_and_back)
+    return int(depth)

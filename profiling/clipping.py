@@ -8,7 +8,7 @@ import torch_xla
 from torch.nn.utils import clip_grad
 
 import xla_optim
-from xla_optim.bench.models import reference_model
+from xla_optim.tools.bench.models import reference_model
 
 CONTENDERS = {
     "torch": clip_grad.clip_grad_norm_,

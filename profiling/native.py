@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import xla_optim
 from xla_optim import build_cache, optimizers
-from xla_optim.bench import models
+from xla_optim.tools.bench import models
 
 BLOCK = [(2304, 768), (2304,), (768, 768), (3072, 768), (3072,), (768, 3072), *[(768,)] * 6]
 SETS = {

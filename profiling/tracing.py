@@ -12,8 +12,8 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from xla_optim.bench import comparison, modes
-from xla_optim.cli.bench import table
+from xla_optim.tools.bench import comparison, modes
+from xla_optim.tools.cli.bench import table
 
 BARS = {
     "torch": "torch.optim.Adam",

@@ -20,20 +20,18 @@ LAYERS = [
     "options",
     "backends",
     "state",
-    "engine",
+    "step",
     "optimizer",
     "optimizers",
     "conversion combination clipping run_options",
     "swap",
     "__init__",
-    "profiler",
     "capturing",
-    "bench",
-    "cli __main__",
+    "tools __main__",
 ]
 RANKS = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}
 # Followed on first use, or by the type checker alone.
-LAZY = {("__init__", "profiler"), ("__init__", "capturing")}
+LAZY = {("__init__", "tools"), ("__init__", "capturing")}
 
 
 def modules():
@@ -57,7 +55,7 @@ def test_imports_run_one_way():
 
 
 def test_shared_code_has_no_xla_checks():
-    shared = ("ir", "transforms", "engine", "state", "optimizer.py", "options.py")
+    shared = ("ir", "transforms", "step", "state", "optimizer.py", "options.py")
     check = re.compile(r'is_xla|xla_runtime|"xla"|backends\.xla')
     assert [
         str(path) for path, text in modules() if path.parts[0] in shared and check.search(text)
@@ -67,6 +65,6 @@ def test_shared_code_has_no_xla_checks():
 def test_the_profiler_is_imported_on_first_use():
     script = """
 import sys, xla_optim
-print("xla_optim.profiler" in sys.modules, xla_optim.watch.__name__)
+print("xla_optim.tools.profiler" in sys.modules, xla_optim.watch.__name__)
 """
     assert run_python("-c", script).split() == ["False", "watch"]

@@ -33,7 +33,7 @@ from xla_optim.swap import swap_optimizers
 
 if TYPE_CHECKING:
     from xla_optim.capturing import capture
-    from xla_optim.profiler import profile, watch
+    from xla_optim.tools.profiler import profile, watch
 
 __version__ = "0.2.0"
 __all__ = [
@@ -78,14 +78,12 @@ shim.apply_environment()
 if config.capture():  # A launcher's workers are not started by `xla-optim run`.
     swap_optimizers()
 if config.watch():
-    importlib.import_module("xla_optim.profiler").watch_every_optimizer()
+    importlib.import_module("xla_optim.tools.profiler").watch_every_optimizer()
 
 
 def __getattr__(name: str) -> Any:
     """The profiler and `capture`, which needs Dynamo, are imported on first use."""
-    homes = {"profile": "profiler", "watch": "profiler", "capture": "capturing"}
-    if name == "profiler":
-        return importlib.import_module("xla_optim.profiler")
+    homes = {"profile": "tools.profiler", "watch": "tools.profiler", "capture": "capturing"}
     if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"xla_optim.{homes[name]}"), name)

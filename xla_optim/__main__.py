@@ -1,3 +1,3 @@
-from xla_optim.cli import main
+from xla_optim.tools.cli import main
 
 raise SystemExit(main())

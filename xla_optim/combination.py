@@ -11,10 +11,10 @@ from torch import Tensor
 from xla_optim import options
 from xla_optim.compat import step_hooks
 from xla_optim.conversion import convert
-from xla_optim.engine.family import Family
-from xla_optim.engine.groups import entries
 from xla_optim.optimizer import Optimizer
 from xla_optim.rule import Rule
+from xla_optim.step.family import Family
+from xla_optim.step.groups import entries
 
 
 def combine(

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 from xla_optim import optimizers
 from xla_optim.compat import step_hooks
 from xla_optim.compat.tensors import is_xla
-from xla_optim.engine.family import Family
 from xla_optim.optimizer import Optimizer
+from xla_optim.step.family import Family
 
 _OTHER_LIBRARIES = {
     "transformers.optimization.Adafactor": "TransformersAdafactor",

@@ -19,13 +19,13 @@ from xla_optim import config, options
 from xla_optim.backends.eager import compiled
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.compat import step_hooks
-from xla_optim.engine import loading
-from xla_optim.engine.family import family_of
-from xla_optim.engine.groups import Recipe, entries
-from xla_optim.engine.stepper import Stepper
 from xla_optim.rule import Rule
 from xla_optim.state import checkpoint, counts, placement, weights
 from xla_optim.state.shared import Shared
+from xla_optim.step import loading
+from xla_optim.step.family import family_of
+from xla_optim.step.groups import Recipe, entries
+from xla_optim.step.stepper import Stepper
 from xla_optim.transforms import average
 from xla_optim.transforms.clip import GRAD_NORM
 from xla_optim.transforms.skip import FOUND_INF, SKIPPED_STEPS

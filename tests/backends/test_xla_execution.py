@@ -336,7 +336,7 @@ for case in cases.ONE_EACH[:3]:
 
 def test_more_parameters_than_one_computation_takes(monkeypatch):
     monkeypatch.setattr("xla_optim.backends.xla.runner.MAX_PARAMS", 4)
-    monkeypatch.setattr("xla_optim.engine.batching.MAX_MEMBERS", 4)
+    monkeypatch.setattr("xla_optim.step.batching.MAX_MEMBERS", 4)
     shapes = [(2,)] * 11
     ours = train(xla_optim.Adam(make_params(shapes, "xla"), max_grad_norm=1e9), 3)
     assert len(ours._xla_optim_stepper.plan.runners) == 3

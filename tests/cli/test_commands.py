@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import xla_optim
-from xla_optim.bench import comparison, language_models, models, modes
-from xla_optim.cli import bench, main
+from xla_optim.tools.bench import comparison, language_models, models, modes
+from xla_optim.tools.cli import bench, main
 
 from support.training import run_python, xla_counts
 
@@ -60,7 +60,7 @@ def test_bench_from_a_built_wheel(tmp_path):
 
 @pytest.mark.xla
 def test_the_reference_loop_compiles_once():
-    from xla_optim.bench.worker import Loop
+    from xla_optim.tools.bench.worker import Loop
 
     loop = Loop("reference", "xla_optim", "Adam", {})
     with xla_counts() as counts:
@@ -73,7 +73,7 @@ def test_the_reference_loop_compiles_once():
     ("model", "tensors"), [("transformers-gpt2", 16), ("transformers-llama-lora", 4)]
 )
 def test_a_captured_transformers_model_launches_once_a_step(model, tensors, monkeypatch, tmp_path):
-    from xla_optim.bench.worker import Loop
+    from xla_optim.tools.bench.worker import Loop
 
     for package in models.TRAINED[model].packages:
         pytest.importorskip(package)
@@ -160,7 +160,7 @@ def test_doctor_warns_of_an_unsafe_switch(monkeypatch, capsys):
 @pytest.mark.xla
 def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys):
     from xla_optim.backends.xla.runner import XlaRunner
-    from xla_optim.cli import check
+    from xla_optim.tools.cli import check
 
     assert {row.name for row in check.ROWS} == set(xla_optim.optimizers.BY_NAME)
     monkeypatch.setattr("xla_optim.shim.build", xla_optim.shim.status)
@@ -179,7 +179,7 @@ def test_doctor_says_whether_it_found_an_accelerator(monkeypatch, capsys):
     """A module that says it is available stands in for TorchTPU."""
     monkeypatch.setattr("xla_optim.compat.xla_runtime.installed_version", lambda: None)
     monkeypatch.setattr("xla_optim.shim.build", xla_optim.shim.status)
-    monkeypatch.setattr("xla_optim.cli.doctor._EXAMPLES", ())
+    monkeypatch.setattr("xla_optim.tools.cli.doctor._EXAMPLES", ())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     main(["doctor"])
     assert "Ran on the CPU.\nNo TPU or GPU was used" in capsys.readouterr().out

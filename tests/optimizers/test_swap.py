@@ -12,7 +12,7 @@ import torch
 
 import xla_optim
 from xla_optim import clipping, config, swap
-from xla_optim.cli import main
+from xla_optim.tools.cli import main
 
 from support import cases
 from support.training import assert_same, give_grads, make_params, params_of, snapshot, sync, train

@@ -13,8 +13,8 @@ import torch
 from profiled_training import Training, of_kind, source, sync
 
 import xla_optim
-from xla_optim.profiler import profile, remedies
-from xla_optim.profiler.page import render_page
+from xla_optim.tools.profiler import profile, remedies
+from xla_optim.tools.profiler.page import render_page
 
 from support.training import run_python
 

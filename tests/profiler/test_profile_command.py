@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from profiled_training import hook_state
 
-from xla_optim.cli import main
+from xla_optim.tools.cli import main
 
 SCRIPT = """\
 import os, signal, sys, torch, torch_xla

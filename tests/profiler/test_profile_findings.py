@@ -8,7 +8,7 @@ import torch
 from profiled_training import Training, of_kind, source, sync
 
 import xla_optim
-from xla_optim.profiler import profile
+from xla_optim.tools.profiler import profile
 
 pytestmark = pytest.mark.xla
 

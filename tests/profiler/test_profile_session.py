@@ -8,9 +8,9 @@ import pytest
 import torch
 from profiled_training import Descent, Training, hook_state, of_kind, source, sync
 
-from xla_optim.profiler import ledger, profile, recorder
-from xla_optim.profiler.perfetto import render_trace
-from xla_optim.profiler.sites import Site
+from xla_optim.tools.profiler import ledger, profile, recorder
+from xla_optim.tools.profiler.perfetto import render_trace
+from xla_optim.tools.profiler.sites import Site
 
 
 def phases_of(report, number):

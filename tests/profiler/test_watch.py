@@ -7,7 +7,7 @@ import torch
 from profiled_training import Training, hook_state, sync
 
 import xla_optim
-from xla_optim.profiler import watch, watch_every_optimizer
+from xla_optim.tools.profiler import watch, watch_every_optimizer
 
 
 @pytest.fixture

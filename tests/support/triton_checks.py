@@ -12,8 +12,8 @@ import triton
 import xla_optim
 from xla_optim import ops
 from xla_optim.backends.fused import kernel, triton_kernel, triton_source
-from xla_optim.engine import kernel_trial
 from xla_optim.ir.primitives import Op
+from xla_optim.step import kernel_trial
 
 from support import cases
 from support.graphs import captured

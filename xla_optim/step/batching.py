@@ -1,0 +1,144 @@
+"""Sorts parameters into batches, and refuses the ones that cannot be updated. Changes nothing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim import options
+from xla_optim.backends.batch import Batch, Member, Traits
+from xla_optim.backends.platforms import platform_of
+from xla_optim.ir.graph import Level
+from xla_optim.ir.program import Program
+from xla_optim.ir.settings import Settings
+from xla_optim.state import validation
+from xla_optim.step import sharing
+from xla_optim.step.groups import Entry, Groups, Recipe
+from xla_optim.step.tracing import Facts, Request, trace
+
+# Lists and tuples cost some back ends time quadratic in their length.
+MAX_MEMBERS = 2048
+
+
+class Batcher:
+    def __init__(
+        self, recipes: Sequence[Recipe], groups: Groups, read: Sequence[Settings], facts: Facts
+    ) -> None:
+        self._recipes, self._groups, self._read, self._facts = recipes, groups, read, facts
+        self._programs: dict[object, Program] = {}
+
+    def rounds(
+        self,
+        chosen: Sequence[tuple[Entry, Tensor | None]],
+        state: Mapping[Tensor, Any],
+        *,
+        loading: bool = False,
+    ) -> list[list[Batch]]:
+        """Batches for the chosen parameters and their gradients, with checked drafts of the
+        state. Those of one round share no memory.
+        """
+        drafts: dict[int, dict[str, Any]] = {}
+        members, programs, written = [], [], []
+        for entry, grad in chosen:
+            own = state.get(entry.param)
+            draft = drafts.setdefault(id(entry.param if own is None else own), dict(own or {}))
+            member = Member(entry.param, entry.group, entry.position, entry.label, draft)
+            program = self._program(entry, counts_on_device=False)
+            if not loading and any(_is_on_a_device(draft.get(key)) for key in program.scalars):
+                program = self._program(entry, counts_on_device=True)
+            platform_of(entry.param.device).check(program, grad, entry.label)
+            if grad is not None:
+                self._check_gradient(entry, grad)
+            validation.check(program, member)
+            members.append(member)
+            programs.append(program)
+            tensors = [draft[key] for key in program.initial if isinstance(draft.get(key), Tensor)]
+            written.append([entry.param, draft, *tensors])
+
+        turns = sharing.rounds(written)
+        result: list[list[Batch]] = [[] for _ in range(max(turns, default=-1) + 1)]
+        open_batches: dict[object, Batch] = {}
+        seen: set[int] = set()
+        for (_, grad), member, program, turn in zip(chosen, members, programs, turns, strict=True):
+            param = member.param
+            dtypes = {key: _state_dtype(program, key, member, loading) for key in program.tensors}
+            traits = Traits.of(program, param, grad, [member.draft.get(key) for key in dtypes])
+            is_repeat = id(param) in seen
+            seen.add(id(param))
+            # Numbers on a device cannot be gathered on the host, so their group stays alone.
+            numbers = self._read[member.group].numbers
+            alone = member.group if any(isinstance(x, Tensor) for x in numbers) else None
+            key = (
+                turn,
+                alone,
+                program,
+                param.device,
+                param.dtype,
+                traits,
+                is_repeat,
+                *dtypes.values(),
+            )
+            batch = open_batches.get(key)
+            if batch is None or len(batch.members) == MAX_MEMBERS:
+                batch = Batch(program, param.device, param.dtype, dtypes, traits, is_repeat)
+                open_batches[key] = batch
+                result[turn].append(batch)
+            batch.members.append(member)
+        return result
+
+    def _program(self, entry: Entry, *, counts_on_device: bool) -> Program:
+        param = entry.param
+        form = (entry.group, param.dtype, param.shape, param.device, counts_on_device)
+        if form not in self._programs:
+            self._programs[form] = self._trace(entry, counts_on_device)
+        return self._programs[form]
+
+    def _trace(self, entry: Entry, counts_on_device: bool) -> Program:
+        param, group, recipe = entry.param, self._groups[entry.group], self._recipes[entry.group]
+        if not (param.is_complex() or (param.is_floating_point() and param.dtype.itemsize > 1)):
+            raise TypeError(
+                f"{recipe.owner} needs floating-point parameters of 16 bits or more, but "
+                f"{entry.label} is {param.dtype}"
+            )
+        platform = platform_of(param.device)
+        fused = options.get(group, "fused") and not (param.is_cpu or param.is_meta)
+        as_in_torch = (options.get(group, "capturable") or fused) and platform.has_graphs
+        on_device = counts_on_device or as_in_torch or options.get(group, "differentiable")
+        dtype = platform.dtype_on_device(param).to_real()
+        level = Level.DEVICE if on_device else Level.HOST
+        request = Request(recipe.rule, self._read[entry.group].structure, self._facts, dtype, level)
+        program = trace(request, tuple(param.shape))
+        if param.is_complex():
+            if not program.elementwise:
+                raise RuntimeError(f"{recipe.owner} does not support complex parameters")
+            if {program.dtype, *program.storage.values()} != {dtype}:
+                raise ValueError(
+                    f"{entry.label} is {param.dtype}, which takes no 16-bit or state_dtype option"
+                )
+        return program
+
+    def _check_gradient(self, entry: Entry, grad: Tensor) -> None:
+        param, recipe = entry.param, self._recipes[entry.group]
+        is_sparse = grad.layout is not torch.strided
+        if is_sparse and recipe.rule.sparse_update(self._groups[entry.group]) is None:
+            raise RuntimeError(f"{recipe.owner} does not support sparse gradients ({entry.label})")
+        if (grad.shape, grad.device) != (param.shape, param.device):
+            raise RuntimeError(
+                f"{entry.label} has shape {tuple(param.shape)} on {param.device}, but its "
+                f"gradient has shape {tuple(grad.shape)} on {grad.device}"
+            )
+
+
+def _is_on_a_device(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and not entry.is_cpu
+
+
+def _state_dtype(program: Program, key: str, member: Member, loading: bool) -> torch.dtype:
+    """What the options ask for. If they ask for nothing, a user's own tensor keeps its dtype."""
+    param, entry = member.param, member.draft.get(key)
+    is_free = not (key in program.storage or loading or param.is_complex())
+    if is_free and isinstance(entry, Tensor) and entry.is_floating_point() and entry.itemsize > 1:
+        return entry.dtype
+    stored = program.stored_as(key)
+    return param.dtype if stored is program.param_dtype else stored

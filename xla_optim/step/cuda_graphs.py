@@ -1,0 +1,57 @@
+"""What a step may do while a CUDA graph records it, and what must outlive that step."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.platforms import platform_of
+from xla_optim.step.plan import Plan
+
+_STEP_FIRST = (
+    "Take one ordinary {}.step() before capturing it in a CUDA graph, and again after changing "
+    "its state, its groups or which parameters have gradients"
+)
+
+
+class CudaGraphs:
+    """Nothing tells when a graph is gone, so what one points at lives as long as the optimizer."""
+
+    def __init__(self) -> None:
+        self._kept: list[object] = []
+
+    def keep(self, plan: Plan, step: Step, reports: Mapping[str, Tensor]) -> None:
+        states = [dict(state or {}) for state in step.states]
+        self._kept.append((plan, states, step.all_grads, step.numbers, step.facts, reports))
+
+    def check(self, owner: str, plan: Plan, counters: Mapping[str, Tensor]) -> None:
+        self._check_counts(owner, plan.batches)
+        if any(x not in counters or counters[x].device != plan.device for x in plan.counters):
+            raise RuntimeError(_STEP_FIRST.format(owner))
+
+    @staticmethod
+    def _check_counts(owner: str, batches: Sequence[Batch]) -> None:
+        """A replay would leave a count on the host behind."""
+        for program in (batch.program for batch in batches):
+            # SGD's count under dampening only tells the first step from the others.
+            idle = {"step"} if program.options.get("_uses_dampening") else set()
+            if program.scalars.keys() - idle and not program.scalars_on_device:
+                raise RuntimeError(
+                    f"A CUDA graph is capturing {owner}.step(), which needs capturable=True"
+                )
+
+    def check_planning(self, owner: str, batches: Sequence[Batch]) -> None:
+        """A replay would make new state again, and a graph cannot hold a copy from the host."""
+        captured = [x for x in batches if platform_of(x.device).is_capturing(x.device)]
+        self._check_counts(owner, captured)
+        if any(batch.backend == "kernel" or not _is_placed(batch) for batch in captured):
+            raise RuntimeError(_STEP_FIRST.format(owner))
+
+
+def _is_placed(batch: Batch) -> bool:
+    return all(
+        isinstance(entry := member.draft.get(key), Tensor)
+        and (entry.device, entry.dtype) == (batch.device, batch.state_dtypes.get(key, entry.dtype))
+        for member in batch.members
+        for key in batch.program.initial
+    )

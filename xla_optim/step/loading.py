@@ -1,0 +1,139 @@
+"""Turns a state dict into groups and state that are ready to be installed, or raises."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from xla_optim import options
+from xla_optim.backends.batch import Batch
+from xla_optim.rule import Rule
+from xla_optim.state import checkpoint, shared
+from xla_optim.state.placement import States, store
+from xla_optim.step.groups import Groups, Recipe, entries
+from xla_optim.step.stepper import Stepper
+
+
+class Loaded(NamedTuple):
+    groups: list[dict[str, Any]]  # Their parameters are still the checkpoint's keys.
+    state: dict[Any, Any]
+    shared: shared.Shared
+
+
+def load(
+    stepper: Stepper, groups: Groups, current: States, state_dict: Mapping[str, Any]
+) -> Loaded:
+    for key in ("state", "param_groups"):
+        if key not in state_dict:
+            raise ValueError(f"The state dict has no {key!r}, so it is not an optimizer's")
+    saved_groups, recipes = state_dict["param_groups"], stepper.recipes(groups)
+    if len(saved_groups) != len(groups):
+        raise ValueError("loaded state dict has a different number of parameter groups")
+    merged = [
+        _merge(recipe, own, saved, index)
+        for index, (recipe, own, saved) in enumerate(
+            zip(recipes, groups, saved_groups, strict=True)
+        )
+    ]
+    options.check_agreement(merged)
+    # A stepper of its own, so that a refusal leaves no trace in the one in use.
+    trial = copy.copy(stepper)
+    trial.restart(shared.Shared.load(saved_groups))
+    state = _state(trial, groups, merged, current, state_dict["state"])
+    _warn_of_overrides(recipes, groups, merged)
+    trial.shared.note_counts(merged)
+    return Loaded(merged, state, trial.shared)
+
+
+def _merge(
+    recipe: Recipe, own: dict[str, Any], saved: Mapping[str, Any], index: int
+) -> dict[str, Any]:
+    """The checkpoint's group, completed from the optimizer's own and checked."""
+    if len(saved["params"]) != len(own["params"]):
+        raise ValueError(
+            "loaded state dict contains a parameter group that doesn't match the size of "
+            f"optimizer's group: group {index} has {len(saved['params'])} parameters, not "
+            f"{len(own['params'])}"
+        )
+    known = {
+        name: own[name] for name in (*recipe.known_options(), *options.DEFAULTS) if name in own
+    }
+    # How to run is this process's choice: the checkpoint may come from another device.
+    # A key of the shared state is the script's own if its live group has it without the feature.
+    ignored = (*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own))
+    merged = known | {name: value for name, value in saved.items() if name not in ignored}
+    recipe.migrate(merged)
+    recipe.check_group({**merged, "params": own["params"]}, index)
+    # The constructor's checks, which torch applies to neither groups nor schedulers.
+    values = {**recipe.defaults, **merged}
+    for name, value in values.items():  # A decay can end below zero.
+        is_scheduled = name == "lr" and "initial_lr" in values
+        if name in ("lr", "weight_decay") and isinstance(value, float):
+            values[name] = abs(value) if is_scheduled or value > -1e-9 else value
+    problem = _objection(recipe.rule, values)
+    if problem and not _objection(recipe.rule, {**recipe.defaults, **own}):
+        raise ValueError(f"Group {index} of the state dict cannot be used: {problem}")
+    return merged
+
+
+def _objection(rule: Rule, group: Mapping[str, Any]) -> ValueError | None:
+    try:
+        rule.check_options(group)
+    except ValueError as error:
+        return error
+    return None
+
+
+def _warn_of_overrides(recipes: Sequence[Recipe], groups: Groups, loaded: Groups) -> None:
+    """torch's options are expected to come from the checkpoint. Ours change how training works."""
+    changes: dict[str, None] = {}
+    for recipe, *both in zip(recipes, groups, loaded, strict=True):
+        old, new = (options.in_force(group, recipe.asked) for group in both)
+        for name in options.FEATURES:
+            if options.is_set(old, name) and not options.same(old[name], new[name]):
+                changes[f"{name}={new[name]!r} in place of {old[name]!r}"] = None
+    if changes:
+        warnings.warn(
+            f"The state dict sets {', '.join(changes)}. To keep your own value, set it in "
+            "optimizer.param_groups after loading.",
+            stacklevel=1,
+        )
+
+
+def _state(
+    stepper: Stepper, own_groups: Groups, merged: Groups, current: States, saved: Mapping[Any, Any]
+) -> dict[Any, Any]:
+    groups = [
+        {"param_names": own.get("param_names"), **theirs, "params": own["params"]}
+        for own, theirs in zip(own_groups, merged, strict=True)
+    ]
+    keys = [key for group in merged for key in group["params"]]
+    checkpoint.check_keys(saved, keys)
+    known = set(keys)
+    state = {key: value for key, value in saved.items() if key not in known}
+    for entry in entries(groups):
+        if (own := saved.get(keys[entry.position])) is None:
+            continue
+        if not isinstance(own, Mapping):
+            raise ValueError(
+                f"The state of {entry.label} is {type(own).__name__}, not a dictionary"
+            )
+        # A lazy parameter has no shape to check yet, and keeps this until the first step.
+        state[entry.param] = dict(own)
+    batches, read = stepper.batches(groups, state, lambda p: bool(state.get(p)), loading=True)
+    checkpoint.check_state(batches)
+    with torch.inference_mode(False):
+        checkpoint.adopt(batches, current)
+    state.update((member.param, {}) for batch in batches for member in batch.members)
+    store([batch for batch in batches if _keep_started(batch, state)], read, state, for_step=False)
+    return state
+
+
+def _keep_started(batch: Batch, state: dict[Any, Any]) -> bool:
+    """State that holds only a wrapper's entries is loaded as it is."""
+    idle = {m for m in batch.members if m.draft.keys().isdisjoint(batch.program.initial)}
+    state.update((member.param, member.draft) for member in idle)
+    batch.members = [member for member in batch.members if member not in idle]
+    return bool(batch.members)

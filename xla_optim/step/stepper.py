@@ -1,0 +1,208 @@
+"""Runs an optimizer's steps, and plans again whenever anything but a number has changed."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_optim import config, options
+from xla_optim.backends import choice
+from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.platforms import PLATFORMS, lead_device, platform_of
+from xla_optim.ir.graph import Level
+from xla_optim.ir.settings import Settings
+from xla_optim.state import counts, weights
+from xla_optim.state.placement import States, store
+from xla_optim.state.shared import Shared
+from xla_optim.step import shards
+from xla_optim.step.batching import Batcher
+from xla_optim.step.cuda_graphs import CudaGraphs
+from xla_optim.step.groups import Entry, GroupReader, Groups, Recipe, entries
+from xla_optim.step.plan import Plan
+from xla_optim.step.tracing import Facts
+
+# For gradients that come and go in a pattern.
+KEPT_PLANS = 8
+
+_AS_IT_IS = contextlib.nullcontext()
+_grad_of = operator.attrgetter("grad")
+
+
+class Stepper:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.members: list[Recipe] = []  # In a combined optimizer, each group's.
+        self.closed: str | None = None  # Why no group may be added.
+        self.state_sharding: Any = None
+        self.shared = Shared()
+        self.reports: dict[str, Tensor] = {}  # The last step's.
+        self.accepts_shards = False  # As the class does that this optimizer stands in for.
+        self.wrapper = shards.constructing_wrapper()
+        self._readers: list[GroupReader] = []
+        self._params: list[Tensor] = []  # Held, so that their ids stay valid.
+        self._plans: list[tuple[object, Plan]] = []  # The last one used comes first.
+        self._graphs = CudaGraphs()
+        self._steps = 0
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._plans[0][1] if self._plans else None
+
+    def restart(self, shared: Shared) -> None:
+        """After a load."""
+        self.shared, self._readers, self._plans = shared, [], []
+
+    def recipes(self, groups: Groups) -> list[Recipe]:
+        """One for each group."""
+        if self.members and len(self.members) != len(groups):
+            raise RuntimeError("The groups of a combined optimizer cannot be added or removed")
+        return self.members or [self.recipe] * len(groups)
+
+    def step(
+        self,
+        groups: Groups,
+        state: States,
+        given: Mapping[str, Tensor],
+        *,
+        compiling: bool,
+    ) -> list[Any]:
+        """Update the parameters. Under torch.compile, returns the part left for dynamo."""
+        plan, step = self.begin(groups, state, given, compiling=compiling)
+        if plan.is_captured():
+            self._graphs.check(self.recipe.owner, plan, self.shared.counters)
+        with plan.launching():
+            step.facts.update({name: plan.here(tensor) for name, tensor in given.items()})
+            step.facts.update({x: self.shared.counter(x, plan.device) for x in plan.counters})
+            self.finish(plan, step, plan.run(step))
+        if plan.is_captured():
+            self._graphs.keep(plan, step, self.reports)
+        return step.deferred
+
+    def finish(self, plan: Plan, step: Step, reports: dict[str, Tensor]) -> None:
+        counters, overwrite = self.shared.counters, platform_of(plan.device).overwrite
+        counters.update(
+            {name: overwrite(counters[name], reports.pop(name)) for name in plan.counters}
+        )
+        self.reports = reports
+        self._steps += 1
+        if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
+            counts.widen_on_device(plan.batches, step)
+
+    def _read_params(self, groups: Groups) -> list[Tensor]:
+        # `map` and `chain` loop in C, which is a measurable part of the step.
+        params = list(itertools.chain.from_iterable([group["params"] for group in groups]))
+        if len(params) != len(self._params) or any(map(operator.is_not, params, self._params)):
+            self._plans, self._params = [], params
+        return params
+
+    def begin(
+        self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
+    ) -> tuple[Plan, Step]:
+        """Checks everything, and finds or makes the plan that fits."""
+        for name, tensor in given.items():
+            if not (isinstance(tensor, Tensor) and tensor.numel() == 1):
+                raise ValueError(f"{name} must be a tensor with one element, not {tensor!r}")
+        options.check_agreement(groups)
+        params = self._read_params(groups)
+        if weights.is_reserved(params):
+            raise RuntimeError("step() inside averaged() would train the average")
+        read = self.read(groups)
+        grads, numbers = list(map(_grad_of, params)), [own.numbers for own in read]
+        step = Step(grads, list(map(state.get, params)), numbers)
+        signature = (list(map(type, grads)), _structure(groups, read), tuple(given), compiling)
+        plan = next((plan for planned_for, plan in self._plans if planned_for == signature), None)
+        others = [item for item in self._plans if item[1] is not plan]
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+            fits = plan is not None and plan.fits(step)  # In the mode in which it was made.
+        if plan is None or not fits:
+            self._plans = others
+            rounds = self._place(groups, state, grads, read, frozenset(given), compiling)
+            step = Step(grads, list(map(state.get, params)), numbers)
+            with torch.inference_mode(False):
+                plan = Plan(rounds, step, compiling=compiling)
+        self._plans = [(signature, plan), *others[: KEPT_PLANS - 1]]
+        return plan, step
+
+    def read(self, groups: Groups) -> list[Settings]:
+        recipes = self.recipes(groups)
+        known = {recipe: recipe.known_options() for recipe in set(recipes)}
+        self._readers += [GroupReader() for _ in groups[len(self._readers) :]]
+        return [
+            self._readers[index].read(group, recipe, known[recipe], self.shared.switches[index])
+            for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True))
+        ]
+
+    def batches(
+        self,
+        groups: Groups,
+        state: Mapping[Tensor, Any],
+        wanted: Callable[[Tensor], bool],
+        *,
+        loading: bool = False,
+    ) -> tuple[list[Batch], list[Settings]]:
+        """Checked batches outside a step, where there are no gradients."""
+        once = {id(entry.param): entry for entry in reversed(list(entries(groups)))}
+        chosen = [
+            (entry, None)
+            for entry in sorted(once.values(), key=operator.attrgetter("position"))
+            if wanted(entry.param) and not torch.nn.parameter.is_lazy(entry.param)
+        ]
+        read = self.read(groups)
+        batcher = Batcher(self.recipes(groups), groups, read, _facts(chosen, frozenset()))
+        rounds = batcher.rounds(chosen, state, loading=loading)
+        batches = list(itertools.chain.from_iterable(rounds))
+        for batch in batches:
+            batch.backend, batch.state_sharding = choice.for_state_alone(batch), self.state_sharding
+        return batches, read
+
+    def expected_batches(self, groups: Groups, state: States) -> list[Batch]:
+        """The last step's batches, or the next one's if every parameter gets a gradient."""
+        if self.plan is not None:
+            return self.plan.batches
+        batches, _ = self.batches(groups, state, lambda param: param.requires_grad)
+        for batch in batches:
+            batch.backend, batch.reason = choice.choose(batch, compiling=False)
+        return batches
+
+    def _place(
+        self,
+        groups: Groups,
+        state: States,
+        grads: Sequence[Any],
+        read: Sequence[Settings],
+        given: frozenset[str],
+        compiling: bool,
+    ) -> list[list[Batch]]:
+        """Check everything, and only then complete the state."""
+        recipes, owner = self.recipes(groups), self.recipe.owner
+        for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
+            recipe.check_group(group, index)
+            recipe.rule.check_step({**recipe.defaults, **group})
+        for platform in PLATFORMS if self._steps == 0 else ():
+            if advice := platform.advice(owner, self._params, grads):
+                self.recipe.warn_once(advice)
+        chosen = [(e, grads[e.position]) for e in entries(groups) if grads[e.position] is not None]
+        rounds = Batcher(recipes, groups, read, _facts(chosen, given)).rounds(chosen, state)
+        batches = list(itertools.chain.from_iterable(rounds))
+        for batch in batches:
+            batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
+            batch.state_sharding = self.state_sharding
+        shards.check(owner, self.wrapper, batches, per_shard=self.accepts_shards)
+        self._graphs.check_planning(owner, batches)
+        store(batches, read, state, for_step=True)
+        return rounds
+
+
+def _structure(groups: Groups, read: Sequence[Settings]) -> object:
+    return [len(x["params"]) for x in groups], [own.structure for own in read], config.backend()
+
+
+def _facts(chosen: Sequence[tuple[Entry, Any]], given: frozenset[str]) -> Facts:
+    """On the CPU the host can read them for nothing, and so keeps the counts."""
+    devices = {entry.param.device for entry, _ in chosen}
+    on_host = not devices or lead_device(devices).type == "cpu"
+    return Facts(given, Level.HOST if on_host else Level.DEVICE)

@@ -1,0 +1,110 @@
+"""What the benchmark trains: the reference model, and the parameter shapes of real ones."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from xla_optim.tools.bench import language_models
+from xla_optim.tools.bench.workload import Workload
+
+Shapes = list[tuple[int, ...]]
+
+
+def reference_model() -> nn.Module:
+    """100 small linear layers: 200 tensors, so tracing is nearly all of the cost."""
+    widths = [10, *[100] * 99]
+    hidden = [layer for width in widths[:-1] for layer in (nn.Linear(width, 100), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(widths[-1], 1))
+
+
+class _Regression(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = reference_model()
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.mse_loss(self.model(inputs), targets)
+
+
+class _SmallGPT2(nn.Module):
+    """GPT-2's twelve blocks, with dropout, at a width of 64."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, 64), nn.Parameter(torch.zeros(16, 64))
+        block = nn.TransformerEncoderLayer(
+            64, 4, 256, 0.1, "gelu", batch_first=True, norm_first=True
+        )
+        self.blocks = nn.TransformerEncoder(block, 12, nn.LayerNorm(64), enable_nested_tensor=False)
+        self.mask: Tensor
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(16))
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        hidden = self.blocks(self.tokens(tokens) + self.positions, self.mask, is_causal=True)
+        return nn.functional.cross_entropy((hidden @ self.tokens.weight.T).transpose(1, 2), targets)
+
+
+TRAINED = {
+    "reference": Workload(
+        lambda device: _Regression().to(device),
+        lambda: {"inputs": torch.randn(1, 10), "targets": torch.randn(1, 1)},
+    ),
+    "small-gpt2": Workload(
+        lambda device: _SmallGPT2().to(device),
+        lambda: {"tokens": torch.randint(256, (2, 16)), "targets": torch.randint(256, (2, 16))},
+    ),
+    **language_models.WORKLOADS,
+}
+
+
+def _linear(inputs: int, outputs: int) -> Shapes:
+    return [(outputs, inputs), (outputs,)]
+
+
+def _norm(width: int) -> Shapes:
+    return [(width,), (width,)]
+
+
+def _block(attention: Shapes) -> Shapes:
+    feed_forward = _linear(768, 3072) + _linear(3072, 768)
+    return attention + _linear(768, 768) + _norm(768) + feed_forward + _norm(768)
+
+
+def _gpt2() -> Shapes:
+    return [(50257, 768), (1024, 768), *_block(_linear(768, 2304)) * 12, *_norm(768)]
+
+
+def _bert() -> Shapes:
+    embeddings: Shapes = [(30522, 768), (512, 768), (2, 768), *_norm(768)]
+    return embeddings + _block(_linear(768, 768) * 3) * 12 + _linear(768, 768)
+
+
+def _resnet50() -> Shapes:
+    def convolution(inputs: int, outputs: int, size: int) -> Shapes:
+        return [(outputs, inputs, size, size), *_norm(outputs)]
+
+    shapes, channels = convolution(3, 64, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += convolution(channels, width, 1) + convolution(width, width, 3)
+            shapes += convolution(width, 4 * width, 1)
+            if block == 0:
+                shapes += convolution(channels, 4 * width, 1)
+            channels = 4 * width
+    return shapes + _linear(channels, 1000)
+
+
+def _lora() -> Shapes:
+    """Rank 8 on six projections in each of 24 layers of width 1,024."""
+    adapter: Shapes = [(8, 1024), (1024, 8)]
+    return adapter * 6 * 24
+
+
+SHAPE_SETS: dict[str, Callable[[], Shapes]] = {
+    "gpt2": _gpt2,
+    "bert": _bert,
+    "resnet50": _resnet50,
+    "lora": _lora,
+}
+NAMES = (*TRAINED, *SHAPE_SETS)

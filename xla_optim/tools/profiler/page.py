@@ -1,0 +1,180 @@
+"""Renders reports as one HTML page with no scripts and no outside resources."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+from importlib import resources
+
+from xla_optim.tools.profiler import text
+from xla_optim.tools.profiler.report import Finding, Report, Step
+
+_CHARTED_STEPS, _LISTED_OPS = 200, 20
+_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 270, 64, 34, 26
+
+
+def render_page(reports: Sequence[Report], command: str) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy"'
+        " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>Profile of {escape(command)}</title><style>{style}</style></head><body>"
+        f"<header><p>xla-optim profile</p><h1>{escape(command)}</h1></header>"
+        f"{''.join(map(_report, reports))}</body></html>\n"
+    )
+
+
+def _report(report: Report) -> str:
+    notes = "".join(f'<p class="note">{escape(note)}</p>' for note in report.notes)
+    if not report.steps or not report.used_xla:
+        return f"<article>{notes}</article>"
+    findings = "".join(map(_finding, text.by_cause(report.findings)))
+    top = text.leading_advice(report)
+    sections = {
+        text.START: _finding(top) if top else "",
+        "Findings": findings or f'<p class="clean">{text.NO_FINDINGS}</p>',
+        text.ADVICE: "".join(_finding(x) for x in report.advice if x is not top),
+        "Capture": f"<p>{text.captured_part(report)}</p>"
+        + "".join(map(_finding, report.uncaptured)),
+        "Host time per step": _timeline(report),
+        "Optimizer ops by tracing time": _ops(report) if report.ops else "",
+        "Counts": _table(text.totals_table(report))
+        + "<details><summary>Every step</summary>"
+        + f"{_table(text.step_table(report, len(report.steps)))}</details>",
+    }
+    body = "".join(
+        f"<section><h2>{title}</h2>{content}</section>"
+        for title, content in sections.items()
+        if content
+    )
+    lead = f'<p class="lead">{escape(text.headline(report))}</p>'
+    return f"<article>{lead}{_figures(report)}{notes}{body}</article>"
+
+
+def _figures(report: Report) -> str:
+    figures = []
+    if median := report.median_ms:
+        figures += [
+            (f"{text.milliseconds(median['total'])} ms", "host time per step", False),
+            (f"{text.milliseconds(median['optimizer'])} ms", "in optimizer.step()", False),
+            (f"{report.optimizer_share:.0%}", "optimizer's share", False),
+        ]
+    steady = report.steady
+    counts = {
+        "late compiles": steady.compiles,
+        "host reads": steady.host_reads,
+        "CPU fallbacks": steady.fallbacks,
+    }
+    if steady.steps:
+        figures += [(f"{count:,}", label, count > 0) for label, count in counts.items()]
+    cards = "".join(
+        f'<div class="{"bad" if bad else ""}"><b>{value}</b>{label}</div>'
+        for value, label, bad in figures
+    )
+    return f'<div class="figures">{cards}</div>'
+
+
+def _finding(finding: Finding) -> str:
+    where = f"<p><code>{escape(text.location(finding))}</code></p>" if finding.file else ""
+    return (
+        f'<div class="finding"><span class="kind">{finding.kind}</span><div>'
+        f"<h3>{escape(finding.message)}</h3>{where}<p>{escape(finding.remedy)}</p></div></div>"
+    )
+
+
+def _timeline(report: Report) -> str:
+    steps = report.steps[-_CHARTED_STEPS:]
+    # Scale to the timed steps: one compile would otherwise flatten all the others.
+    timed = sorted(s.total_ms for s in steps if not s.warmup and not s.probed)
+    tallest = (
+        min(timed[-1], 3 * timed[len(timed) // 2]) if timed else max(s.total_ms for s in steps)
+    )
+    tick = _round_up(tallest * 1.1 / 4)
+    floor, slot = _HEIGHT - _BOTTOM, min((_WIDTH - _LEFT) / len(steps), 90)
+    scale = (floor - _TOP) / (4 * tick)
+
+    shapes = []
+    for index in range(5):
+        y = floor - index * tick * scale
+        shapes.append(
+            f'<line x1="{_LEFT}" x2="{_WIDTH}" y1="{y:.1f}" y2="{y:.1f}"/>'
+            f'<text x="{_LEFT - 8}" y="{y + 4:.1f}" text-anchor="end">{index * tick:g} ms</text>'
+        )
+    label_every = int(_round_up(max(len(steps) / 24, 1)))
+    for index, step in enumerate(steps):
+        middle = _LEFT + (index + 0.5) * slot
+        shapes.append(_bar(step, middle, slot * 0.72, scale))
+        if step.number % label_every == 0:
+            shapes.append(f'<text x="{middle:.1f}" y="{_HEIGHT - 8}">{step.number}</text>')
+
+    keys = [*text.PHASE_LABELS.items(), ("compiled", "compile"), ("fetched", "read or fallback")]
+    caption = "Pale steps are warm-up or probed, and not in the medians. Tall bars are cut off."
+    if len(steps) < len(report.steps):
+        caption += f" The last {len(steps)} steps are shown."
+    return (
+        f'{_legend(keys)}<div class="scroll"><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img"'
+        f' aria-label="Host time per step">{"".join(shapes)}</svg></div>'
+        f'<p class="caption">{caption}</p>'
+    )
+
+
+def _bar(step: Step, middle: float, width: float, scale: float) -> str:
+    shapes, y = [], float(_HEIGHT - _BOTTOM)
+    tooltip = [f"step {text.step_label(step)}"]
+    for phase, label in text.PHASE_LABELS.items():
+        elapsed = getattr(step, f"{phase}_ms")
+        height = min(elapsed * scale, y - _TOP)
+        y -= height
+        tooltip.append(f"{label}: {text.milliseconds(elapsed)} ms")
+        shapes.append(
+            f'<rect class="{phase}" x="{middle - width / 2:.1f}" y="{y:.1f}"'
+            f' width="{width:.1f}" height="{height:.1f}"/>'
+        )
+    marks = (("compiled", step.compiles, 9), ("fetched", step.host_reads + step.fallbacks, 22))
+    shapes += [
+        f'<circle class="{name}" cx="{middle:.1f}" cy="{row}" r="{min(width / 2, 4):.1f}"/>'
+        for name, count, row in marks
+        if count
+    ]
+    tooltip.append(f"compiles {step.compiles}, reads {step.host_reads}, fallbacks {step.fallbacks}")
+    title = "\n".join(tooltip)
+    pale = "pale" if step.warmup or step.probed else ""
+    return f'<g class="{pale}"><title>{title}</title>{"".join(shapes)}</g>'
+
+
+def _ops(report: Report) -> str:
+    slowest = report.ops[0].total_ms or 1.0
+    rows = "".join(
+        f"<tr><td><code>{escape(op.name)}</code></td>"
+        f'<td class="bar"><i class="meta" style="width:{op.meta_ms / slowest:.1%}"></i>'
+        f'<i class="rest" style="width:{(op.total_ms - op.meta_ms) / slowest * 0.99:.1%}"></i></td>'
+        f"<td>{text.milliseconds(op.total_ms)}</td><td>{text.milliseconds(op.meta_ms)}</td>"
+        f'<td>{op.calls:,}</td><td class="where"><code>{escape(op.where)}</code></td></tr>'
+        for op in report.ops[:_LISTED_OPS]
+    )
+    return (
+        _legend([("meta", "meta references and decompositions"), ("rest", "the rest of the op")])
+        + '<div class="scroll"><table><tr><th>Op</th><th></th><th>ms a step</th><th>meta ms</th>'
+        + f'<th>calls</th><th class="where">slowest at</th></tr>{rows}</table></div>'
+        + '<p class="caption">From probed steps, where ops run slower: read it as a ranking.</p>'
+    )
+
+
+def _legend(keys: Sequence[tuple[str, str]]) -> str:
+    entries = "".join(f'<span><i class="{name}"></i>{label}</span>' for name, label in keys)
+    return f'<p class="legend">{entries}</p>'
+
+
+def _table(table: text.Table) -> str:
+    def row(cells: list[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    rows = row(table[0], "th") + "".join(row(cells, "td") for cells in table[1:])
+    return f'<div class="scroll"><table>{rows}</table></div>'
+
+
+def _round_up(value: float) -> float:
+    """The next round number, for an axis."""
+    unit = 10.0 ** math.floor(math.log10(value))
+    return next(unit * factor for factor in (1, 2, 3, 5, 10) if unit * factor >= value)

@@ -1,0 +1,99 @@
+"""Follows a script into the processes that `torch_xla.launch` starts."""
+
+import pickle
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from xla_optim.compat.xla_runtime import LAUNCHER, LAUNCHER_MODULE
+from xla_optim.startup.xla_optim_imports import after_import
+from xla_optim.tools.profiler.hooks import Function, wrapped
+from xla_optim.tools.profiler.recorder import StopRequested
+from xla_optim.tools.profiler.report import Report
+from xla_optim.tools.profiler.script import STOP_SIGNALS
+from xla_optim.tools.profiler.session import profile_into
+
+_STOP_FILE = "stop"
+
+
+@contextmanager
+def profile_replicas(reports: list[Report], warmup: int, step_limit: int | None) -> Iterator[None]:
+    """Add to `reports` one report for each replica launched inside the block."""
+
+    def follow(launch: Function) -> Function:
+        def launch_profiled(function: Function, *args: Any, **kwargs: Any) -> Any:
+            # Reports travel as files because a replica that raises returns nothing.
+            with tempfile.TemporaryDirectory(prefix="xla-optim-") as folder:
+                try:
+                    replica = _ProfiledReplica(function, Path(folder), warmup, step_limit)
+                    with _touch_on_interrupt(Path(folder, _STOP_FILE)):
+                        result = launch(replica, *args, **kwargs)
+                finally:
+                    found = [pickle.loads(p.read_bytes()) for p in Path(folder).glob("*.report")]
+                    reports.extend(sorted(found, key=lambda report: report.replica))
+            if step_limit and any(r.warmup.steps + r.steady.steps >= step_limit for r in found):
+                raise StopRequested
+            return result
+
+        return launch_profiled
+
+    with ExitStack() as stack:
+
+        def hook(module: ModuleType) -> None:
+            stack.enter_context(wrapped(module, LAUNCHER, follow))
+
+        stack.callback(after_import(LAUNCHER_MODULE, hook))
+        yield
+
+
+@dataclass
+class _ProfiledReplica:
+    function: Function
+    folder: Path
+    warmup: int
+    step_limit: int | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        import torch_xla.runtime
+
+        report = Report()
+        report.replica = torch_xla.runtime.global_ordinal()
+        try:
+            with suppress(StopRequested), profile_into(report, self.warmup, self._should_stop):
+                return self.function(*args, **kwargs)
+        finally:
+            # Renamed when whole, in case the launcher kills this process meanwhile.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It may have been deleted.
+            draft = self.folder / f"{report.replica}.draft"
+            draft.write_bytes(pickle.dumps(report))
+            draft.rename(draft.with_suffix(".report"))
+
+    def _should_stop(self, steps_done: int) -> bool:
+        return steps_done == self.step_limit or (self.folder / _STOP_FILE).exists()
+
+
+@contextmanager
+def _touch_on_interrupt(path: Path) -> Iterator[None]:
+    """Replicas run on threads, which no signal reaches: they look for this file instead."""
+
+    def touch_then_handle(number: int, frame: FrameType | None) -> None:
+        path.touch()
+        handlers[number](number, frame)
+
+    handlers: dict[int, Function] = {}
+    if threading.current_thread() is threading.main_thread():
+        for stop_signal in (signal.SIGINT, *STOP_SIGNALS):
+            if callable(handler := signal.getsignal(stop_signal)):
+                handlers[stop_signal] = handler
+                signal.signal(stop_signal, touch_then_handle)
+    try:
+        yield
+    finally:
+        for number, original in handlers.items():
+            signal.signal(number, original)

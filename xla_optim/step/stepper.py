@@ -21,7 +21,8 @@ from xla_optim.state.shared import Shared
 from xla_optim.step import shards
 from xla_optim.step.batching import Batcher
 from xla_optim.step.cuda_graphs import CudaGraphs
-from xla_optim.step.groups import Entry, GroupReader, Groups, Recipe, entries
+from xla_optim.step.group_reader import GroupReader
+from xla_optim.step.groups import Entry, Groups, Recipe, entries
 from xla_optim.step.plan import Plan
 from xla_optim.step.tracing import Facts
 

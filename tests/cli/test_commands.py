@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import re
 import types
 import zipfile
@@ -134,11 +135,14 @@ def test_each_mode_gets_only_its_own_switch(monkeypatch):
 
 
 def test_shape_sets_have_the_real_models_sizes():
-    import math
-
     sizes = {name: sum(map(math.prod, make())) for name, make in models.SHAPE_SETS.items()}
     assert (sizes["gpt2"], sizes["bert"], sizes["resnet50"]) == (124439808, 109482240, 25557032)
     assert len(list(models.reference_model().parameters())) == 200
+
+
+def test_three_quarters_of_the_llama_shapes_are_too_large_to_pack():
+    sizes = [math.prod(shape) for shape in models.SHAPE_SETS["llama"]()]
+    assert (len(sizes), sum(size > 16384 for size in sizes)) == (200, 155)
 
 
 def test_an_unknown_optimizer_lists_the_choices(capsys):

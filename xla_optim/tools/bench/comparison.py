@@ -43,13 +43,7 @@ class _Contender:
         module = "xla_optim.tools.bench.worker"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "xla_optim.tools.bench.worker",
-                    json.dumps(task),
-                    str(writer),
-                ],
+                [sys.executable, "-m", module, json.dumps(task), str(writer)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -101,10 +101,20 @@ def _lora() -> Shapes:
     return adapter * 6 * 24
 
 
+def _llama() -> Shapes:
+    """22 layers and a tied embedding: 200 tensors. The 155 matrices are too large to pack."""
+    width, key_width, hidden = 160, 120, 432
+    attention: Shapes = [(width, width), (key_width, width), (key_width, width), (width, width)]
+    feed_forward: Shapes = [(hidden, width), (hidden, width), (width, hidden)]
+    layer = [*attention, *feed_forward, (width,), (width,)]
+    return [(1024, width), *layer * 22, (width,)]
+
+
 SHAPE_SETS: dict[str, Callable[[], Shapes]] = {
     "gpt2": _gpt2,
     "bert": _bert,
     "resnet50": _resnet50,
     "lora": _lora,
+    "llama": _llama,
 }
 NAMES = (*TRAINED, *SHAPE_SETS)

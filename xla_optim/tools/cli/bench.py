@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     if problem := _installation_problem(args.model):
         print(f"xla-optim bench: {problem}", file=sys.stderr)
         return 2
-    turns = 3 if args.quick else 12 if args.model == "reference" else 5
+    turns = 3 if args.quick else 12 if args.model in ("reference", "llama") else 5
     try:
         result = comparison.compare(
             _contenders(args),

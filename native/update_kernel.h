@@ -24,6 +24,7 @@ inline T select(bool condition, T a, T b) {
 }
 
 // Storage formats. The conversions are branch-free, so loops over them vectorise.
+// A rule stores only whole numbers that fit in an integer format, so `Plain` serves those too.
 template <typename T>
 struct Plain {
   using Stored = T;

@@ -20,6 +20,9 @@ from xla_optim import config
 
 TYPE_NAMES = {
     torch.bool: "pred",
+    torch.int8: "s8",
+    torch.uint8: "u8",
+    torch.int16: "s16",
     torch.int32: "s32",
     torch.uint32: "u32",
     torch.int64: "s64",

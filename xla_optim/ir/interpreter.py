@@ -26,6 +26,7 @@ _OPERATORS: dict[Op, Callable[..., Any]] = {
         for op in (Op.ADD, Op.SUB, Op.MUL, Op.POW, Op.NEG, Op.ABS, *COMPARISONS)
     },
 }
+_CASTS = (Op.TO_FLOAT, Op.TO_INT)
 _FUNCTIONS = (Op.SQRT, Op.EXP, Op.EXPM1, Op.LOG, Op.FLOOR, Op.MAXIMUM, Op.MINIMUM)
 
 # The host keeps counters in float64 too, which is exact far beyond any run's length.
@@ -49,7 +50,6 @@ _TORCH_TAKING_NUMBERS: dict[Op, Callable[..., Any]] = {
 }
 _TORCH: dict[Op, Callable[..., Tensor]] = {
     **{op: getattr(torch, op.name.lower()) for op in (*_FUNCTIONS, Op.SIGN, Op.WHERE, Op.LERP)},
-    Op.TO_INT: lambda x: x.to(torch.int64),
     Op.SEED: lambda x: _folded(x).to(torch.int32),
     Op.SIGN_MASK: lambda x: torch.bitwise_right_shift(x, 31),
     Op.AS_BITS: lambda x: x.view(torch.int32),
@@ -57,7 +57,6 @@ _TORCH: dict[Op, Callable[..., Tensor]] = {
 }
 # These take the first argument, the node's attribute and the dtype of the arithmetic.
 _TORCH_WITH_ATTRIBUTE: dict[Op, Callable[[Tensor, Any, torch.dtype], Tensor]] = {
-    Op.TO_FLOAT: lambda x, _, dtype: x.to(dtype),
     Op.ROUND_TO: lambda x, narrow, dtype: _rounded(x, narrow).to(dtype),
     # Not `>>`, which DTensor takes for an in-place op and silently skips.
     Op.SHR: lambda x, bits, _: torch.bitwise_right_shift(x, bits) & ((1 << (32 - bits)) - 1),
@@ -68,7 +67,7 @@ _TORCH_WITH_ATTRIBUTE: dict[Op, Callable[[Tensor, Any, torch.dtype], Tensor]] = 
     Op.PERMUTE: lambda x, order, _: x.permute(order),
 }
 TORCH_PRIMITIVES = frozenset(
-    {*_TORCH_TAKING_NUMBERS, *_TORCH, *_TORCH_WITH_ATTRIBUTE, *PRODUCTS, Op.IOTA, Op.FULL}
+    {*_TORCH_TAKING_NUMBERS, *_TORCH, *_TORCH_WITH_ATTRIBUTE, *PRODUCTS, *_CASTS, Op.IOTA, Op.FULL}
 )
 
 
@@ -118,6 +117,8 @@ def on_torch(node: Node, args: list[Any], like: Tensor, dtype: torch.dtype) -> A
         if node.dims is None or node.dims == like.shape:
             return torch.zeros_like(like, dtype=dtype) + tensors[0]
         return like.new_zeros(node.dims, dtype=dtype) + tensors[0]
+    if op in _CASTS:
+        return tensors[0].to(torch_dtype(node.kind, dtype))
     if op in _TORCH_WITH_ATTRIBUTE:
         return _TORCH_WITH_ATTRIBUTE[op](tensors[0], node.attr, dtype)
     return _TORCH[op](*tensors)

@@ -74,6 +74,9 @@ def _problem(batch: Batch, numbers: Sequence[Number]) -> str | None:
 
 
 def _agree(actual: Tensor, expected: Tensor, weights: torch.dtype) -> bool:
+    if not (expected.is_floating_point() or expected.is_complex()):
+        # Encoded state may round to the neighbouring whole number.
+        return torch.allclose(actual.float(), expected.float(), rtol=0, atol=1)
     share = max(2 * torch.finfo(expected.dtype).eps, 1e-4)
     actual, expected = (as_real(x.detach().cpu()).double() for x in (actual, expected))
     limit = share * float(expected.nan_to_num(0, 0, 0).abs().max())

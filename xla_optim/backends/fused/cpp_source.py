@@ -15,6 +15,9 @@ _FORMATS = {
     torch.float32: "Plain<float>",
     torch.bfloat16: "BFloat16",
     torch.float16: "Float16",
+    torch.int8: "Plain<int8_t>",
+    torch.uint8: "Plain<uint8_t>",
+    torch.int16: "Plain<int16_t>",
 }
 _TYPES = {Kind.BOOL: "int32_t", Kind.INT: "int32_t", Kind.BITS: "int32_t", Kind.FLOAT: "Real"}
 SPELLING = source.COMMON | {

@@ -17,6 +17,9 @@ _MEMORY_TYPES = {
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.uint16",  # Converted by hand: Triton's interpreter would truncate.
+    torch.int8: "tl.int8",
+    torch.uint8: "tl.uint8",
+    torch.int16: "tl.int16",
 }
 SPELLING = source.COMMON | {
     Op.NOT: "{0} == 0",

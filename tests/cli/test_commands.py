@@ -174,7 +174,7 @@ def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys)
     assert [row.split("|")[3].split()[0] for row in rows] == ["xla"] * 5
 
     monkeypatch.setattr(check, "ROWS", check.ROWS[:1])
-    monkeypatch.setattr(XlaRunner, "commit", lambda *_: None)
+    monkeypatch.setattr(XlaRunner, "_commit", lambda *_: None)
     assert main(["doctor", "--check"]) == 1
     assert "warning: AdamW on xla: it differs by 1.0e+00" in capsys.readouterr().out
 

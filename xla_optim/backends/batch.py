@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -83,29 +83,32 @@ class Batch:
         return list(dict.fromkeys(member.group for member in self.members))
 
 
-class Step:
-    """One step's gradients, state and numbers. Plans keep none of them, so what a user drops is
-    freed at once, and what a user puts in is what gets updated.
+# The numbers that hold for a whole step, by name: a scaler's `found_inf`, the gradient norm, ...
+GlobalNumbers: TypeAlias = Mapping[str, Tensor]
+
+
+class Operands(NamedTuple):
+    """One batch's share of a step."""
+
+    grads: list[Tensor]
+    state: Mapping[str, list[Tensor]]  # For each name in the state, every member's entry.
+    numbers: Sequence[Sequence[Number]]  # By `Member.group`.
+
+
+class Step(NamedTuple):
+    """What one call of `step()` finds in the optimizer.
+
+    Plans keep none of it, so what a user drops is freed at once, and what a user puts in is what
+    gets updated.
     """
 
-    def __init__(
-        self, grads: Sequence[Any], states: Sequence[Any], numbers: Sequence[Sequence[Number]]
-    ) -> None:
-        self.all_grads, self.states = grads, states  # By `Member.position`.
-        self.numbers = numbers  # By `Member.group`.
-        self.facts: dict[str, Tensor] = {}
-        self.found: dict[object, Any] = {}  # What each runner's `fits` has worked out.
-        self.deferred: list[Any] = []  # Work that is left for torch.compile.
-        self._columns: dict[tuple[Batch, str | None], list[Tensor]] = {}
+    grads: Sequence[Any]  # By `Member.position`, with None for a parameter that has none.
+    states: Sequence[Any]  # Likewise.
+    numbers: Sequence[Sequence[Number]]  # The values of the options, by `Member.group`.
 
-    def grads(self, batch: Batch) -> list[Tensor]:
-        if (batch, None) not in self._columns:
-            self._columns[batch, None] = list(map(self.all_grads.__getitem__, batch.positions))
-        return self._columns[batch, None]
-
-    def entries(self, batch: Batch, key: str) -> list[Tensor]:
-        """Each member's state of this name."""
-        if (batch, key) not in self._columns:
-            states = map(self.states.__getitem__, batch.positions)
-            self._columns[batch, key] = list(map(operator.itemgetter(key), states))
-        return self._columns[batch, key]
+    def operands(self, batch: Batch) -> Operands:
+        states = list(map(self.states.__getitem__, batch.positions))
+        columns = {
+            key: list(map(operator.itemgetter(key), states)) for key in batch.program.initial
+        }
+        return Operands(list(map(self.grads.__getitem__, batch.positions)), columns, self.numbers)

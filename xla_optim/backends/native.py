@@ -1,17 +1,17 @@
 """What the runners that work with torch's own tensors have in common."""
 
+import abc
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
 from xla_optim.backends.eager.listing import run_listing
 from xla_optim.backends.platforms import platform_of
-from xla_optim.backends.protocol import Partials, Runner
+from xla_optim.backends.protocol import PartialTotals, Runner, commit_whole
 from xla_optim.backends.scalars import ScalarStage, Values
 from xla_optim.compat.tensors import as_real, element_index, is_plain
 from xla_optim.ir.graph import Node
@@ -20,7 +20,7 @@ from xla_optim.ir.program import Program
 _form = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
-class NativeRunner(Runner):
+class NativeRunner(Runner[Operands]):
     """Runs one batch. It updates tensors in place, so only scalar state is left to commit."""
 
     def __init__(
@@ -35,33 +35,36 @@ class NativeRunner(Runner):
         self.differentiable = bool(batch.program.options.get("differentiable"))
         self._params = [member.param for member in batch.members]
         coefficients = self._program.update.coefficients if wanted is None else wanted
-        self._scalars = ScalarStage(batch, self._program, step, coefficients)
+        operands = step.operands(batch)
+        self._scalars = ScalarStage(batch, self._program, operands, coefficients)
         self._measuring = {
-            depth: ScalarStage(batch, batch.program, step, phase.coefficients, updates=False)
+            depth: ScalarStage(batch, batch.program, operands, phase.coefficients, updates=False)
             for depth, phase in batch.program.measures.items()
             if phase.body and not batch.is_repeat
         }
-        # Whatever moves may now share memory, which only planning finds.
-        plain = all(is_plain(x) and x.layout is torch.strided for x in self._written(step))
+        # A tensor that has moved may now share memory with another, which only planning finds.
+        plain = all(is_plain(x) and x.layout is torch.strided for x in self._written(operands))
         self._address = self._platform.address if plain else id
-        self._expected = self._describe(step)
+        self._expected = self._describe(operands)
 
-    def fits(self, step: Step) -> bool:
-        return self._scalars.fits(step) and self._describe(step) == self._expected
+    def bind(self, step: Step) -> Operands | None:
+        operands = step.operands(self._batch)
+        return operands if self._scalars.fits(operands) and self._fits(operands) else None
 
-    def measure(self, step: Step, depth: int) -> Partials:
+    def measure(self, bound: Operands, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
         batch, program = self._batch, self._batch.program
         phase = program.measures.get(depth)
         if phase is None or batch.is_repeat:
             return []
-        params, *state = self._columns(step)
-        inputs = [params, step.grads(batch), *state]
+        params, *state = self._columns(bound)
+        inputs = [params, bound.grads, *state]
         if not phase.body:
             columns = dict(zip(program.inputs, inputs, strict=True))
             terms = [columns[node] for node in phase.outputs]
         else:
             # Each member's terms are joined at once, so that only one member's are in memory.
-            values, terms = self._measuring[depth].evaluate(step), [[] for _ in phase.totals]
+            values = self._measuring[depth].evaluate(bound, global_numbers)
+            terms = [[] for _ in phase.totals]
             for place, row in enumerate(zip(*inputs, strict=True)):
                 results = run_listing(program, phase, row, values, place, batch.members[place])
                 for found, total, result in zip(terms, phase.totals, results, strict=True):
@@ -71,23 +74,29 @@ class NativeRunner(Runner):
             for total, tensors in zip(phase.totals, terms, strict=True)
         ]
 
-    def prepare(self, step: Step) -> Values:
-        return self._scalars.evaluate(step)
+    def update(self, bound: Operands, global_numbers: GlobalNumbers) -> object:
+        values = self._scalars.evaluate(bound, global_numbers)
+        deferred = self._launch(bound, values)
+        commit_whole(lambda: self._scalars.commit(bound, values))
+        return deferred
 
-    def commit(self, step: Step, prepared: Any) -> None:
-        self._scalars.commit(step, prepared)
+    @abc.abstractmethod
+    def _launch(self, operands: Operands, values: Values) -> object:
+        """Runs the tensor part of the update, given the values of its scalar part."""
 
-    def _columns(self, step: Step) -> list[list[Tensor]]:
+    def _fits(self, operands: Operands) -> bool:
+        return self._describe(operands) == self._expected
+
+    def _columns(self, operands: Operands) -> list[list[Tensor]]:
         """The parameters, then each of their state tensors."""
-        return [self._params, *(step.entries(self._batch, key) for key in self._program.tensors)]
+        return [self._params, *map(operands.state.__getitem__, self._program.tensors)]
 
-    def _written(self, step: Step) -> list[Tensor]:
-        return list(itertools.chain.from_iterable(self._columns(step)))
+    def _written(self, operands: Operands) -> list[Tensor]:
+        return list(itertools.chain.from_iterable(self._columns(operands)))
 
-    def _describe(self, step: Step) -> list[object]:
-        written = self._written(step)
-        forms = list(map(_form, [*written, *step.grads(self._batch)]))
-        return [forms, list(map(self._address, written))]
+    def _describe(self, operands: Operands) -> list[object]:
+        written = self._written(operands)
+        return [list(map(_form, [*written, *operands.grads])), list(map(self._address, written))]
 
 
 def obstacle_to_lists(batch: Batch) -> str | None:

@@ -132,12 +132,14 @@ class Platform:
         return old.copy_(new)  # In place, for CUDA graphs.
 
     def evaluate(
-        self, outputs: tuple[Node, ...], facts: Mapping[str, Tensor], dtype: torch.dtype
+        self, outputs: tuple[Node, ...], global_numbers: Mapping[str, Tensor], dtype: torch.dtype
     ) -> list[Tensor]:
-        """Scalar maths on facts."""
-        inputs, computed = split_facts(outputs)
+        """Scalar maths on global numbers."""
+        inputs, computed = split_globals(outputs)
         values: dict[Node, Any] = {
-            node: facts[node.attr].reshape(()).to(interpreter.torch_dtype(node.kind, dtype))
+            node: global_numbers[node.attr]
+            .reshape(())
+            .to(interpreter.torch_dtype(node.kind, dtype))
             for node in inputs
         }
         interpreter.run_on_torch(computed, values, values[inputs[0]], dtype)
@@ -156,9 +158,9 @@ class Platform:
 
 
 @functools.lru_cache(maxsize=256)
-def split_facts(outputs: tuple[Node, ...]) -> tuple[list[Node], list[Node]]:
+def split_globals(outputs: tuple[Node, ...]) -> tuple[list[Node], list[Node]]:
     nodes = schedule(outputs)
-    return [n for n in nodes if n.op is Op.FACT], [n for n in nodes if n.op is not Op.FACT]
+    return [n for n in nodes if n.op is Op.GLOBAL], [n for n in nodes if n.op is not Op.GLOBAL]
 
 
 def _join(combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

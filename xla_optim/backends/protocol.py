@@ -1,42 +1,47 @@
-"""What every back end offers the engine."""
+"""What every back end offers a plan."""
 
 import abc
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Member, Step
+from xla_optim.backends.batch import Batch, GlobalNumbers, Member, Step
 from xla_optim.ir.graph import Total
 from xla_optim.ir.primitives import Op
 
-Partials = list[tuple[Total, Tensor]]
+PartialTotals = list[tuple[Total, Tensor]]
+_Bound = TypeVar("_Bound")
 
 
-class Runner(abc.ABC):
+class Runner(abc.ABC, Generic[_Bound]):
     """Updates a fixed set of parameters, step after step."""
 
     differentiable = False
 
     @abc.abstractmethod
-    def fits(self, step: Step) -> bool:
-        """False if a tensor has changed under it, as `model.half()` or `p.data = x` does."""
+    def bind(self, step: Step) -> _Bound | None:
+        """Picks its tensors out of the step, and changes nothing.
+
+        It returns None if one is no longer what it was planned for, as after `model.half()`.
+        """
 
     @abc.abstractmethod
-    def measure(self, step: Step, depth: int) -> Partials:
+    def measure(self, bound: _Bound, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
         """Its share of the totals that wait for `depth` others. It writes nothing."""
 
     @abc.abstractmethod
-    def prepare(self, step: Step) -> Any:
-        """Does the update's host work, and changes nothing."""
+    def update(self, bound: _Bound, global_numbers: GlobalNumbers) -> object:
+        """Writes the new parameters and state. Any result is work that is left for Dynamo."""
 
-    @abc.abstractmethod
-    def launch(self, step: Step, prepared: Any) -> None:
-        """Hands the update to the device."""
 
-    @abc.abstractmethod
-    def commit(self, step: Step, prepared: Any) -> None:
-        """Stores what the launch has not stored. It is safe to repeat."""
+def commit_whole(commit: Callable[[], None]) -> None:
+    """Repeats a commit that Ctrl-C interrupts, because half of one would leave state behind."""
+    try:
+        commit()
+    except BaseException:
+        commit()
+        raise
 
 
 class Backend(abc.ABC):
@@ -56,5 +61,7 @@ class Backend(abc.ABC):
         """Lays out the drafts that are not on the device yet, if it has a layout of its own."""
 
     @abc.abstractmethod
-    def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
+    def runners(
+        self, batches: Sequence[Batch], step: Step, *, compiling: bool
+    ) -> list[Runner[Any]]:
         """For placed batches that share no memory."""

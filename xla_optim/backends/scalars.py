@@ -8,13 +8,13 @@ import ctypes
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.batch import Batch, GlobalNumbers, Operands
 from xla_optim.backends.platforms import platform_of
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Level, Node, schedule
@@ -77,18 +77,24 @@ class HostStage:
     """
 
     def __init__(
-        self, batch: Batch, program: Program, step: Step, wanted: Sequence[Node], *, updates: bool
+        self,
+        batch: Batch,
+        program: Program,
+        operands: Operands,
+        wanted: Sequence[Node],
+        *,
+        updates: bool,
     ) -> None:
         self._batch, self._program = batch, program
         self.order = schedule([*wanted, *(program.new_scalars.values() if updates else ())])
         self._columns = {
-            key: HostColumn(step.entries(batch, key), is_counter=node.kind is Kind.INT)
+            key: HostColumn(operands.state[key], is_counter=node.kind is Kind.INT)
             for key, node in program.scalars.items()
             if not program.scalars_on_device and (updates or node in self.order)
         }
         on_host = [node for node in self.order if node.level is Level.HOST]
         self._numbers = [node for node in on_host if node.op is Op.NUMBER]
-        self._facts = [node for node in on_host if node.op is Op.FACT]
+        self._globals = [node for node in on_host if node.op is Op.GLOBAL]
         self._constants: Values = {}
         interpreter.on_host([node for node in on_host if node.op is Op.CONST], self._constants)
         self._computed = [node for node in on_host if node.args]
@@ -98,17 +104,17 @@ class HostStage:
         sources = schedule(program.new_scalars.values())
         self.scalars_vary_by_group = len(places) > 1 and any(n.op is Op.NUMBER for n in sources)
 
-    def fits(self, step: Step) -> bool:
-        return all(x.fits(step.entries(self._batch, key)) for key, x in self._columns.items())
+    def fits(self, operands: Operands) -> bool:
+        return all(column.fits(operands.state[key]) for key, column in self._columns.items())
 
-    def evaluate(self, step: Step) -> Values:
+    def evaluate(self, operands: Operands, global_numbers: GlobalNumbers) -> Values:
         values, groups = self._constants.copy(), self._batch.groups
         for node in self._numbers:
-            numbers = [step.numbers[group][node.attr] for group in groups]
+            numbers = [operands.numbers[group][node.attr] for group in groups]
             agree = numbers.count(numbers[0]) == len(numbers)
             values[node] = np.float64(numbers[0]) if agree else np.array(numbers)[self.group_places]
-        for node in self._facts:
-            values[node] = np.float64(step.facts[node.attr].item())
+        for node in self._globals:
+            values[node] = np.float64(global_numbers[node.attr].item())
         for key, column in self._columns.items():
             values[self._program.scalars[key]] = column.read()
         interpreter.on_host(self._computed, values)
@@ -121,9 +127,9 @@ class HostStage:
             for column in (values[self._program.scalars[key]] for key in self._columns)
         )
 
-    def commit(self, step: Step, values: Values) -> None:
+    def commit(self, operands: Operands, values: Values) -> None:
         for key, column in self._columns.items():
-            column.write(step.entries(self._batch, key), values[self._program.new_scalars[key]])
+            column.write(operands.state[key], values[self._program.new_scalars[key]])
 
 
 class ScalarStage:
@@ -133,28 +139,27 @@ class ScalarStage:
         self,
         batch: Batch,
         program: Program,
-        step: Step,
+        operands: Operands,
         wanted: Sequence[Node],
         *,
         updates: bool = True,
     ) -> None:
         self._batch, self._program, self._wanted = batch, program, wanted
-        self._host = HostStage(batch, program, step, wanted, updates=updates)
+        self._host = HostStage(batch, program, operands, wanted, updates=updates)
         on_device = [node for node in self._host.order if node.level is Level.DEVICE]
-        self._numbers = [node for node in on_device if node.op in (Op.NUMBER, Op.FACT)]
+        self._numbers = [node for node in on_device if node.op in (Op.NUMBER, Op.GLOBAL)]
         self._computed = [node for node in on_device if node.args]
         read = (arg for node in self._computed for arg in node.args)
         self._from_host = [arg for arg in dict.fromkeys(read) if arg.level is Level.HOST]
         self._columns = program.scalars if program.scalars_on_device else {}
-        self._held = [step.entries(batch, key) for key in self._columns]
+        self._held = [operands.state[key] for key in self._columns]
 
-    def fits(self, step: Step) -> bool:
-        entries = (step.entries(self._batch, key) for key in self._columns)
-        pairs = zip(entries, self._held, strict=True)
-        return self._host.fits(step) and all(all(map(operator.is_, *pair)) for pair in pairs)
+    def fits(self, operands: Operands) -> bool:
+        pairs = zip(map(operands.state.__getitem__, self._columns), self._held, strict=True)
+        return self._host.fits(operands) and all(all(map(operator.is_, *pair)) for pair in pairs)
 
-    def evaluate(self, step: Step) -> Values:
-        values = self._host.evaluate(step)
+    def evaluate(self, operands: Operands, global_numbers: GlobalNumbers) -> Values:
+        values = self._host.evaluate(operands, global_numbers)
         if not (self._numbers or self._columns):
             return values
         device, dtype = self._batch.device, self._program.dtype
@@ -165,18 +170,18 @@ class ScalarStage:
             for node in self._from_host
         }
         for node in self._numbers:
-            source: Any = step.facts if node.op is Op.FACT else step.numbers[self._batch.groups[0]]
-            local[node] = source[node.attr].reshape(()).to(device, dtype)
+            number = device_number(node, self._batch, operands, global_numbers)
+            local[node] = number.reshape(()).to(device, dtype)
         for key, node in self._columns.items():
-            stored = torch.stack(_without_axes(step.entries(self._batch, key)))
+            stored = torch.stack(_without_axes(operands.state[key]))
             local[node] = stored.to(interpreter.torch_dtype(node.kind, dtype))
         interpreter.run_on_torch(self._computed, local, self._batch.members[0].param, dtype)
         return local | values
 
-    def commit(self, step: Step, values: Values) -> None:
-        self._host.commit(step, values)
+    def commit(self, operands: Operands, values: Values) -> None:
+        self._host.commit(operands, values)
         for key in self._columns:
-            node, entries = self._program.new_scalars[key], step.entries(self._batch, key)
+            node, entries = self._program.new_scalars[key], operands.state[key]
             new = self.on_device(node, values[node]).expand(len(entries))
             if torch.is_grad_enabled():
                 for entry, number in zip(entries, new, strict=True):
@@ -211,6 +216,15 @@ class ScalarStage:
         for column, node in enumerate(nodes):
             table[:, column] = values[node]
         return torch.from_numpy(table).to(dtype).to(device, non_blocking=True)
+
+
+def device_number(
+    node: Node, batch: Batch, operands: Operands, global_numbers: GlobalNumbers
+) -> Tensor:
+    """A global number, or an option that is a tensor. A batch with such options has one group."""
+    if node.op is Op.GLOBAL:
+        return global_numbers[node.attr]
+    return cast(Tensor, operands.numbers[batch.groups[0]][node.attr])
 
 
 def _without_axes(entries: list[Tensor]) -> list[Tensor]:

@@ -13,7 +13,7 @@ class Op(enum.Enum):
     STATE = enum.auto()
     INDEX = enum.auto()  # Numbers the parameter's elements.
     NUMBER = enum.auto()  # One of a group's options.
-    FACT = enum.auto()  # One number for the whole step, such as the gradient norm.
+    GLOBAL = enum.auto()  # One number for the whole step, such as the gradient norm.
     # Element-wise.
     ADD = enum.auto()
     SUB = enum.auto()
@@ -64,7 +64,7 @@ class Op(enum.Enum):
     PERMUTE = enum.auto()
     MATMUL = enum.auto()
     ADDMM = enum.auto()
-    # Over all parameters. Splitting a program into phases turns it into a fact.
+    # Over all parameters. Splitting a program into phases turns it into a global.
     TOTAL = enum.auto()
 
 
@@ -76,7 +76,7 @@ class Combine(enum.Enum):
     LARGEST = enum.auto()  # Of the sizes. NaN if any element is.
 
 
-INPUTS = frozenset({Op.PARAM, Op.GRAD, Op.STATE, Op.INDEX, Op.NUMBER, Op.FACT})
+INPUTS = frozenset({Op.PARAM, Op.GRAD, Op.STATE, Op.INDEX, Op.NUMBER, Op.GLOBAL})
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.GT, Op.GE, Op.EQ, Op.NE})
 LOGICAL = frozenset({Op.AND, Op.OR, Op.NOT})
 HASHING = frozenset({Op.IMUL, Op.IADD, Op.IAND, Op.XOR, Op.SHR, Op.SIGN_MASK})

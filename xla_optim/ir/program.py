@@ -135,7 +135,7 @@ class Program:
             hints=hints,
         )
 
-    def split_at_totals(self, fact_level: Level) -> "Program":
+    def split_at_totals(self, global_level: Level) -> "Program":
         """Moves each total into a phase that measures it, and reads it back as a fact."""
         found: dict[Total, tuple[int, Node]] = {}
         depth_of: dict[Node, int] = {}
@@ -149,7 +149,7 @@ class Program:
                 raise ValueError(
                     f"Two different sums over all parameters are named {node.attr[0]!r}"
                 )
-            fact = Node(Op.FACT, (), Kind.FLOAT, fact_level, attr=node.attr.name)
+            fact = Node(Op.GLOBAL, (), Kind.FLOAT, global_level, attr=node.attr.name)
             depth_of[fact] = depth + 1
             return fact
 

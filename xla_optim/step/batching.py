@@ -15,7 +15,7 @@ from xla_optim.ir.settings import Settings
 from xla_optim.state import validation
 from xla_optim.step import sharing
 from xla_optim.step.groups import Entry, Groups, Recipe
-from xla_optim.step.tracing import Facts, Request, trace
+from xla_optim.step.tracing import Globals, Request, trace
 
 # Lists and tuples cost some back ends time quadratic in their length.
 MAX_MEMBERS = 2048
@@ -23,9 +23,9 @@ MAX_MEMBERS = 2048
 
 class Batcher:
     def __init__(
-        self, recipes: Sequence[Recipe], groups: Groups, read: Sequence[Settings], facts: Facts
+        self, recipes: Sequence[Recipe], groups: Groups, read: Sequence[Settings], globals: Globals
     ) -> None:
-        self._recipes, self._groups, self._read, self._facts = recipes, groups, read, facts
+        self._recipes, self._groups, self._read, self._globals = recipes, groups, read, globals
         self._programs: dict[object, Program] = {}
 
     def rounds(
@@ -107,7 +107,9 @@ class Batcher:
         on_device = counts_on_device or as_in_torch or options.get(group, "differentiable")
         dtype = platform.dtype_on_device(param).to_real()
         level = Level.DEVICE if on_device else Level.HOST
-        request = Request(recipe.rule, self._read[entry.group].structure, self._facts, dtype, level)
+        request = Request(
+            recipe.rule, self._read[entry.group].structure, self._globals, dtype, level
+        )
         program = trace(request, tuple(param.shape))
         if param.is_complex():
             if not program.elementwise:

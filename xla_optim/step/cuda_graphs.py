@@ -20,9 +20,9 @@ class CudaGraphs:
     def __init__(self) -> None:
         self._kept: list[object] = []
 
-    def keep(self, plan: Plan, step: Step, reports: Mapping[str, Tensor]) -> None:
+    def keep(self, step: Step, *others: object) -> None:
         states = [dict(state or {}) for state in step.states]
-        self._kept.append((plan, states, step.all_grads, step.numbers, step.facts, reports))
+        self._kept.append((step._replace(states=states), others))
 
     def check(self, owner: str, plan: Plan, counters: Mapping[str, Tensor]) -> None:
         self._check_counts(owner, plan.batches)

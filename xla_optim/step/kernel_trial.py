@@ -25,7 +25,7 @@ from xla_optim.transforms.unscale import GRAD_SCALE
 
 _STEPS = 2  # The second one reads state that is not zero.
 _RATE = 0.05  # The real one may be too small to show in the weights, or 0 during a warm-up.
-_FACTS = {FOUND_INF: 0.0, GRAD_SCALE: 2.0, **dict.fromkeys(COUNTERS, 0.0)}
+_GLOBAL_NUMBERS = {FOUND_INF: 0.0, GRAD_SCALE: 2.0, **dict.fromkeys(COUNTERS, 0.0)}
 # The first takes the aligned path over several tiles, and the second the general one.
 _SHAPES = [(2096,), (37, 3)]
 _LONGEST_AXES = (72, 136, 264, 520, 1032)
@@ -117,22 +117,20 @@ class _Sample:
     def step(self) -> dict[tuple[str, int], Tensor]:
         """Returns everything that the step has measured or may have written."""
         batch, step, runner = self._batch, self._step, self._runner
-        for grad in step.all_grads:
+        for grad in step.grads:
             # Far from zero, so that no last bit turns a rule's sign around.
             self._fill(grad, 0.5, 1.5)
             if grad.ndim:
                 grad[::2].neg_()
-        step.facts = {x: torch.full((), n, device=batch.device) for x, n in _FACTS.items()}
-        results = {}
+        numbers = {x: torch.full((), n, device=batch.device) for x, n in _GLOBAL_NUMBERS.items()}
+        bound, results = runner.bind(step), {}
         for depth in sorted(batch.program.measures):
-            for total, share in runner.measure(step, depth):
-                step.facts[total.name] = results[total.name, 0] = share
-        prepared = runner.prepare(step)
-        runner.launch(step, prepared)
-        runner.commit(step, prepared)
+            for total, share in runner.measure(bound, numbers, depth):
+                numbers[total.name] = results[total.name, 0] = share
+        runner.update(bound, numbers)
         for place, member in enumerate(batch.members):
             results["weight", place] = member.param
-            results["gradient", place] = step.all_grads[place]
+            results["gradient", place] = step.grads[place]
             results |= {(key, place): step.states[place][key] for key in batch.program.tensors}
         return results
 

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.batch import Batch, GlobalNumbers, Step
 from xla_optim.backends.choice import BACKENDS
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.backends.protocol import Runner
@@ -19,6 +20,20 @@ from xla_optim.state.shared import COUNTERS
 from xla_optim.step import kernel_trial
 
 
+class Outcome(NamedTuple):
+    global_numbers: dict[str, Tensor]  # Those that were given, and the totals.
+    reports: dict[str, Tensor]
+    deferred: list[Any]  # Work that is left for Dynamo.
+
+
+class BoundStep(NamedTuple):
+    """A step that has passed every check, and that nothing has run yet."""
+
+    plan: "Plan"
+    step: Step
+    shares: tuple[Any, ...]  # What each of the plan's runners has bound.
+
+
 class Plan:
     """The runners for placed batches, in the order in which they run."""
 
@@ -27,7 +42,7 @@ class Plan:
         for batch in self.batches:
             _check_memory(batch, step)
             kernel_trial.confirm(batch, step)
-        self.runners: list[Runner] = [
+        self.runners: list[Runner[Any]] = [
             runner
             for batches in rounds
             for name, backend in BACKENDS.items()
@@ -46,11 +61,13 @@ class Plan:
         self._reports: dict[str, Node] = programs[0].expanded.reports if programs else {}
         self.counters = [name for name in self._reports if name in COUNTERS]
 
-    def fits(self, step: Step) -> bool:
+    def bind(self, step: Step) -> BoundStep | None:
+        """None if the step's tensors are not those that it was made for. It changes nothing."""
         try:
-            return all(runner.fits(step) for runner in self.runners)
+            shares = tuple([runner.bind(step) for runner in self.runners])
         except (KeyError, TypeError, AttributeError, RuntimeError):
-            return False  # An entry is gone, or is no ordinary tensor. Planning will say which.
+            return None  # An entry is gone, or is no ordinary tensor. Planning will say which.
+        return BoundStep(self, step, shares) if all(shares) else None
 
     def is_captured(self) -> bool:
         """Whether a CUDA graph is recording this step."""
@@ -59,51 +76,48 @@ class Plan:
     def launching(self) -> contextlib.AbstractContextManager[None]:
         return self._platform.launching(self.device, compiling=self._compiling)
 
-    def run(self, step: Step) -> dict[str, Tensor]:
-        """Measures, updates, and returns the reports."""
+    def run(self, bound: BoundStep, given: Mapping[str, Tensor]) -> Outcome:
+        """Measures the totals, and then updates."""
+        numbers, deferred = {name: self._here(tensor) for name, tensor in given.items()}, []
         with torch.no_grad():
             for depth in self._depths:
-                step.facts.update(self._totals(step, depth))
-            reports = self._report(step)
-            for runner in self.runners:
+                numbers.update(self._totals(bound, numbers, depth))
+            reports = self._report(numbers)
+            for runner, share in zip(self.runners, bound.shares, strict=True):
                 with torch.enable_grad() if runner.differentiable else contextlib.nullcontext():
-                    prepared = runner.prepare(step)
-                    runner.launch(step, prepared)
-                    try:
-                        runner.commit(step, prepared)
-                    except BaseException:  # Half a commit would leave state behind.
-                        runner.commit(step, prepared)
-                        raise
-        return reports
+                    if work := runner.update(share, numbers):
+                        deferred.append(work)
+        return Outcome(numbers, reports, deferred)
 
-    def here(self, tensor: Tensor) -> Tensor:
+    def _here(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device:
             return tensor
         return self._platform.transfer(tensor, self.device)
 
-    def _totals(self, step: Step, depth: int) -> dict[str, Tensor]:
+    def _totals(self, bound: BoundStep, numbers: GlobalNumbers, depth: int) -> dict[str, Tensor]:
         found: dict[Total, list[Tensor]] = defaultdict(list)
-        for runner in self.runners:
-            for total, part in runner.measure(step, depth):
-                found[total].append(self.here(part))
+        for runner, share in zip(self.runners, bound.shares, strict=True):
+            for total, part in runner.measure(share, numbers, depth):
+                found[total].append(self._here(part))
         return {
             name: self._platform.total(combine, parts, self._dtype) if parts[1:] else parts[0]
             for (name, combine), parts in found.items()
         }
 
-    def _report(self, step: Step) -> dict[str, Tensor]:
-        reports = {name: step.facts[n.attr] for name, n in self._reports.items() if n.op is Op.FACT}
+    def _report(self, numbers: GlobalNumbers) -> dict[str, Tensor]:
+        reports = {name: numbers[n.attr] for name, n in self._reports.items() if n.op is Op.GLOBAL}
         if computed := {name: n for name, n in self._reports.items() if name not in reports}:
-            values = self._platform.evaluate(tuple(computed.values()), step.facts, self._dtype)
+            values = self._platform.evaluate(tuple(computed.values()), numbers, self._dtype)
             reports.update(zip(computed, values, strict=True))
         return reports
 
 
 def _check_memory(batch: Batch, step: Step) -> None:
     """Offloading frees a tensor's storage and leaves its shape, so an update would crash."""
-    columns = {f"State {key!r}": step.entries(batch, key) for key in batch.program.initial}
+    operands = step.operands(batch)
+    columns = {f"State {key!r}": column for key, column in operands.state.items()}
     columns["The data"] = [member.param for member in batch.members]
-    columns["The gradient"] = step.grads(batch)
+    columns["The gradient"] = operands.grads
     for name, tensors in columns.items():
         for member, tensor in zip(batch.members, tensors, strict=True):
             if lacks_memory(tensor):

@@ -23,8 +23,8 @@ from xla_optim.step.batching import Batcher
 from xla_optim.step.cuda_graphs import CudaGraphs
 from xla_optim.step.group_reader import GroupReader
 from xla_optim.step.groups import Entry, Groups, Recipe, entries
-from xla_optim.step.plan import Plan
-from xla_optim.step.tracing import Facts
+from xla_optim.step.plan import BoundStep, Plan
+from xla_optim.step.tracing import Globals
 
 # For gradients that come and go in a pattern.
 KEPT_PLANS = 8
@@ -72,26 +72,24 @@ class Stepper:
         compiling: bool,
     ) -> list[Any]:
         """Update the parameters. Under torch.compile, returns the part left for dynamo."""
-        plan, step = self.begin(groups, state, given, compiling=compiling)
-        if plan.is_captured():
-            self._graphs.check(self.recipe.owner, plan, self.shared.counters)
-        with plan.launching():
-            step.facts.update({name: plan.here(tensor) for name, tensor in given.items()})
-            step.facts.update({x: self.shared.counter(x, plan.device) for x in plan.counters})
-            self.finish(plan, step, plan.run(step))
-        if plan.is_captured():
-            self._graphs.keep(plan, step, self.reports)
-        return step.deferred
+        return self.run(self.bind(groups, state, given, compiling=compiling), given)
 
-    def finish(self, plan: Plan, step: Step, reports: dict[str, Tensor]) -> None:
-        counters, overwrite = self.shared.counters, platform_of(plan.device).overwrite
-        counters.update(
-            {name: overwrite(counters[name], reports.pop(name)) for name in plan.counters}
-        )
-        self.reports = reports
-        self._steps += 1
-        if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
-            counts.widen_on_device(plan.batches, step)
+    def run(self, bound: BoundStep, given: Mapping[str, Tensor]) -> list[Any]:
+        plan, counters = bound.plan, self.shared.counters
+        if plan.is_captured():
+            self._graphs.check(self.recipe.owner, plan, counters)
+        with plan.launching():
+            old = {name: self.shared.counter(name, plan.device) for name in plan.counters}
+            outcome = plan.run(bound, {**given, **old})
+            for name, count in old.items():
+                counters[name] = platform_of(plan.device).overwrite(count, outcome.reports[name])
+            self.reports = outcome.reports
+            self._steps += 1
+            if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
+                counts.widen_on_device(plan.batches, bound.step)
+        if plan.is_captured():
+            self._graphs.keep(bound.step, plan, outcome)
+        return outcome.deferred
 
     def _read_params(self, groups: Groups) -> list[Tensor]:
         # `map` and `chain` loop in C, which is a measurable part of the step.
@@ -100,9 +98,9 @@ class Stepper:
             self._plans, self._params = [], params
         return params
 
-    def begin(
+    def bind(
         self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
-    ) -> tuple[Plan, Step]:
+    ) -> BoundStep:
         """Checks everything, and finds or makes the plan that fits."""
         for name, tensor in given.items():
             if not (isinstance(tensor, Tensor) and tensor.numel() == 1):
@@ -117,16 +115,18 @@ class Stepper:
         signature = (list(map(type, grads)), _structure(groups, read), tuple(given), compiling)
         plan = next((plan for planned_for, plan in self._plans if planned_for == signature), None)
         others = [item for item in self._plans if item[1] is not plan]
+        # The checks of tensors give another answer in inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
-            fits = plan is not None and plan.fits(step)  # In the mode in which it was made.
-        if plan is None or not fits:
+            bound = plan.bind(step) if plan else None
+        if bound is None:
             self._plans = others
             rounds = self._place(groups, state, grads, read, frozenset(given), compiling)
             step = Step(grads, list(map(state.get, params)), numbers)
             with torch.inference_mode(False):
-                plan = Plan(rounds, step, compiling=compiling)
-        self._plans = [(signature, plan), *others[: KEPT_PLANS - 1]]
-        return plan, step
+                bound = Plan(rounds, step, compiling=compiling).bind(step)
+            assert bound is not None
+        self._plans = [(signature, bound.plan), *others[: KEPT_PLANS - 1]]
+        return bound
 
     def read(self, groups: Groups) -> list[Settings]:
         recipes = self.recipes(groups)
@@ -153,7 +153,7 @@ class Stepper:
             if wanted(entry.param) and not torch.nn.parameter.is_lazy(entry.param)
         ]
         read = self.read(groups)
-        batcher = Batcher(self.recipes(groups), groups, read, _facts(chosen, frozenset()))
+        batcher = Batcher(self.recipes(groups), groups, read, _globals(chosen, frozenset()))
         rounds = batcher.rounds(chosen, state, loading=loading)
         batches = list(itertools.chain.from_iterable(rounds))
         for batch in batches:
@@ -187,7 +187,7 @@ class Stepper:
             if advice := platform.advice(owner, self._params, grads):
                 self.recipe.warn_once(advice)
         chosen = [(e, grads[e.position]) for e in entries(groups) if grads[e.position] is not None]
-        rounds = Batcher(recipes, groups, read, _facts(chosen, given)).rounds(chosen, state)
+        rounds = Batcher(recipes, groups, read, _globals(chosen, given)).rounds(chosen, state)
         batches = list(itertools.chain.from_iterable(rounds))
         for batch in batches:
             batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
@@ -202,8 +202,8 @@ def _structure(groups: Groups, read: Sequence[Settings]) -> object:
     return [len(x["params"]) for x in groups], [own.structure for own in read], config.backend()
 
 
-def _facts(chosen: Sequence[tuple[Entry, Any]], given: frozenset[str]) -> Facts:
+def _globals(chosen: Sequence[tuple[Entry, Any]], given: frozenset[str]) -> Globals:
     """On the CPU the host can read them for nothing, and so keeps the counts."""
     devices = {entry.param.device for entry, _ in chosen}
     on_host = not devices or lead_device(devices).type == "cpu"
-    return Facts(given, Level.HOST if on_host else Level.DEVICE)
+    return Globals(given, Level.HOST if on_host else Level.DEVICE)

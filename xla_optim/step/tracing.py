@@ -30,7 +30,7 @@ from xla_optim.transforms.base import Inner, Result, Trace, Transform
 _lock = threading.Lock()  # Replica threads must share one program to share one compile.
 
 
-class Facts(NamedTuple):
+class Globals(NamedTuple):
     """Which numbers for the whole step the caller gives, and where all such numbers are."""
 
     given: frozenset[str] = frozenset()
@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
     rule: Rule
     structure: settings.Structure
-    facts: Facts
+    globals: Globals
     dtype: torch.dtype
     scalar_level: Level
 
@@ -75,7 +75,7 @@ def _record(request: Request, dims: Dims) -> Program:
     features = {**options.DEFAULTS, **symbols}
     for name in options.OPT_IN:
         features[name] = symbols.get(options.opted_in(name), options.DEFAULTS[name])
-    trace = Trace(features, *request.facts, dtype, grad, index, dtype)
+    trace = Trace(features, *request.globals, dtype, grad, index, dtype)
     applied: list[Transform] = []
     wrapped: Inner
     wrapped = core = _Core(request.rule, symbols, trace)
@@ -123,7 +123,7 @@ def _record(request: Request, dims: Dims) -> Program:
         reports={name: value.node for name, value in trace.reports.items()},
         hints={name: value.node for name, value in trace.hints.items()},
     )
-    program = program.rewritten(passes.share_equals()).split_at_totals(request.facts.level)
+    program = program.rewritten(passes.share_equals()).split_at_totals(request.globals.level)
     return program.rewritten(passes.expand((Op.LERP, Op.SIGN), (Level.HOST,)))
 
 

@@ -20,7 +20,7 @@ class Trace:
 
     options: Mapping[str, Any]  # Numbers are values, as a rule sees them.
     given: frozenset[str]  # The facts that the caller of this step supplies.
-    fact_level: Level
+    global_level: Level
     param_dtype: torch.dtype
     raw_grad: Value  # As it is in memory.
     index: Value
@@ -47,9 +47,9 @@ class Trace:
         asked: torch.dtype | None = self.options["state_dtype"]
         return asked or (self.dtype if is_wide else self.param_dtype)
 
-    def fact(self, name: str, kind: Kind = Kind.FLOAT) -> Value:
+    def global_number(self, name: str, kind: Kind = Kind.FLOAT) -> Value:
         """A number that is given for this step, or one of the whole optimizer's counters."""
-        return leaf(Op.FACT, name, kind, self.fact_level)
+        return leaf(Op.GLOBAL, name, kind, self.global_level)
 
 
 class Inner(Protocol):

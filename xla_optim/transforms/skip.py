@@ -26,10 +26,12 @@ class Skip(Transform):
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
         trace = self.trace
-        reasons = [trace.fact(FOUND_INF) != 0] if FOUND_INF in trace.given else []
+        reasons = [trace.global_number(FOUND_INF) != 0] if FOUND_INF in trace.given else []
         reasons += [~(raw_norm(trace) < math.inf)] if trace.options["skip_nonfinite"] else []
         skip = trace.hints["skip"] = functools.reduce(operator.or_, reasons)
-        trace.reports[SKIPPED_STEPS] = trace.fact(SKIPPED_STEPS, Kind.INT) + ops.where(skip, 1, 0)
+        trace.reports[SKIPPED_STEPS] = trace.global_number(SKIPPED_STEPS, Kind.INT) + ops.where(
+            skip, 1, 0
+        )
         new_param, new = self.inner.update(param, grad, state)
         kept = {key: ops.where(skip, state[key], value) for key, value in new.items()}
         # Where it counts, they are equal. The parameter can then be computed from stored state.

@@ -13,7 +13,7 @@ class Unscale(Transform):
         return GRAD_SCALE in trace.given
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
-        factor = self.trace.hints["unscale"] = 1 / self.trace.fact(GRAD_SCALE)
+        factor = self.trace.hints["unscale"] = 1 / self.trace.global_number(GRAD_SCALE)
         # The rule gets it before it is rounded, where float16 would underflow.
         self.trace.new_grad = self.scaled_gradient(factor)
         return self.inner.update(param, self.trace.new_grad, state)

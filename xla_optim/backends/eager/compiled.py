@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Step
+from xla_optim.backends.batch import Operands
 from xla_optim.backends.eager.listing import Listing, compute, listing
 from xla_optim.backends.native import NativeRunner
 from xla_optim.backends.scalars import Values
@@ -26,18 +26,17 @@ class Work(NamedTuple):
 
 
 class CompiledRunner(NativeRunner):
-    def launch(self, step: Step, prepared: Values) -> None:
+    def _launch(self, operands: Operands, values: Values) -> Work:
         program, phase = self._program, self._program.update
-        work = Work(
+        return Work(
             listing(program, phase, (), merge=False),
             program.dtype,
             tuple(torch_dtype(node.kind, program.dtype) for node in phase.coefficients),
-            list(map(list, zip(*self._columns(step), strict=True))),
-            step.grads(self._batch),
+            list(map(list, zip(*self._columns(operands), strict=True))),
+            operands.grads,
             [m.first_index if phase.uses_index else None for m in self._batch.members],
-            self._scalars.table(prepared),
+            self._scalars.table(values),
         )
-        step.deferred.append(work)
 
 
 def finish(works: list[Work]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.batch import Batch, Operands, Step
 from xla_optim.backends.eager.joined import Joined
 from xla_optim.backends.eager.listing import Instruction, Listing, Merged, decisions, listing
 from xla_optim.backends.native import NativeRunner, obstacle_to_lists
@@ -36,7 +36,9 @@ class ForeachBackend(Backend):
     def obstacle(self, batch: Batch) -> str | None:
         return obstacle_to_lists(batch)
 
-    def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
+    def runners(
+        self, batches: Sequence[Batch], step: Step, *, compiling: bool
+    ) -> list[Runner[Operands]]:
         return [ForeachRunner(batch, step) for batch in batches]
 
 
@@ -73,17 +75,17 @@ class ForeachRunner(NativeRunner):
         super().__init__(batch, step)
         can_join = batch.program.elementwise and batch.traits.dense and batch.traits.state_follows
         self._joined = Joined(batch) if can_join and not batch.dtype.is_complex else None
-        self._layouts = self._joined and Layouts([*self._written(step), *step.grads(batch)])
+        operands = step.operands(batch)
+        self._layouts = self._joined and Layouts([*self._written(operands), *operands.grads])
 
-    def fits(self, step: Step) -> bool:
-        return super().fits(step) and (
-            not self._layouts
-            or self._layouts.match([*self._written(step), *step.grads(self._batch)])
+    def _fits(self, operands: Operands) -> bool:
+        return super()._fits(operands) and (
+            not self._layouts or self._layouts.match([*self._written(operands), *operands.grads])
         )
 
-    def launch(self, step: Step, prepared: Values) -> None:
-        program, values = self._program, prepared
-        rows = list(zip(step.grads(self._batch), *self._columns(step), strict=True))
+    def _launch(self, operands: Operands, values: Values) -> None:
+        program = self._program
+        rows = list(zip(operands.grads, *self._columns(operands), strict=True))
         for places in self._alike(values):
             pieces = [Piece(i, list(rows[i]), 0) for i in places]
             if self._batch.dtype.is_complex:

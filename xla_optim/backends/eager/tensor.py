@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.batch import Batch, Operands, Step
 from xla_optim.backends.eager.compiled import CompiledRunner
 from xla_optim.backends.eager.listing import run_listing
 from xla_optim.backends.native import NativeRunner
@@ -24,7 +24,9 @@ class TensorBackend(Backend):
     def obstacle(self, batch: Batch) -> str | None:
         return None
 
-    def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
+    def runners(
+        self, batches: Sequence[Batch], step: Step, *, compiling: bool
+    ) -> list[Runner[Operands]]:
         def is_traced(batch: Batch) -> bool:
             return compiling and not (
                 batch.traits.sparse or batch.program.options.get("differentiable")
@@ -34,20 +36,20 @@ class TensorBackend(Backend):
 
 
 class TensorRunner(NativeRunner):
-    def launch(self, step: Step, prepared: Values) -> None:
-        columns, grads = self._columns(step), step.grads(self._batch)
+    def _launch(self, operands: Operands, values: Values) -> None:
+        columns, grads = self._columns(operands), operands.grads
         for place, member in enumerate(self._batch.members):
             targets, grad = [column[place] for column in columns], grads[place]
-            if grad.is_sparse and self._zeros_change_nothing(step, member.group):
+            if grad.is_sparse and self._zeros_change_nothing(operands, member.group):
                 merged = grad.coalesce()
                 rows = tuple(merged.indices())
                 touched = [target[rows] for target in targets]
-                self._update(touched, merged.values(), prepared, place)
+                self._update(touched, merged.values(), values, place)
                 for target, new in zip(targets, touched, strict=True):
                     target[rows] = new
             else:
                 merged = grad if grad.layout is torch.strided else grad.to_dense()
-                self._update(targets, merged, prepared, place)
+                self._update(targets, merged, values, place)
             if self._program.writes_grad and merged is not grad:
                 grad.copy_(merged if merged.is_sparse else merged.sparse_mask(grad.coalesce()))
 
@@ -58,8 +60,8 @@ class TensorRunner(NativeRunner):
         for target, result in zip([*targets, grad], results, strict=False):
             as_real(target).copy_(result)
 
-    def _zeros_change_nothing(self, step: Step, group: int) -> bool:
-        options = settings.fill(self._program.structure, step.numbers[group])
+    def _zeros_change_nothing(self, operands: Operands, group: int) -> bool:
+        options = settings.fill(self._program.structure, operands.numbers[group])
         # Others may change a row whose gradient is zero.
         is_plain_rule = set(self._program.transforms) <= _KEEP_IDLE_ROWS
         return is_plain_rule and self._program.rule.sparse_update(options) == "rows"

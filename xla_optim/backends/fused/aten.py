@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.batch import Batch, Operands, Step
 from xla_optim.backends.eager.foreach import Piece, chunks
 from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing, survive_forks
 from xla_optim.backends.protocol import Backend, Runner
@@ -116,7 +116,9 @@ class AtenBackend(Backend):
                 return f"ATen's kernel does not take {name} as a device tensor"
         return None
 
-    def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
+    def runners(
+        self, batches: Sequence[Batch], step: Step, *, compiling: bool
+    ) -> list[Runner[Operands]]:
         return [AtenRunner(batch, step) for batch in batches]
 
 
@@ -137,17 +139,17 @@ class AtenRunner(FusedRunner):
             start = self._spans[-1][1].stop if self._spans else 0
             self._spans.append((group, slice(start, start + len(list(members)))))
 
-    def launch(self, step: Step, prepared: Values) -> None:
-        program, (params, *state) = self._program, self._columns(step)
-        lists = [params, step.grads(self._batch), *state, self._steps]
+    def _launch(self, operands: Operands, values: Values) -> None:
+        program, (params, *state) = self._program, self._columns(operands)
+        lists = [params, operands.grads, *state, self._steps]
         if count := program.new_scalars.get("step"):
-            self._counts.copy_(self._scalars.on_device(count, prepared[count]))
+            self._counts.copy_(self._scalars.on_device(count, values[count]))
         for group, span in self._spans:
-            options = settings.fill(program.structure, step.numbers[group])
-            self._launch_group([column[span] for column in lists], options, prepared, span.start)
+            options = settings.fill(program.structure, operands.numbers[group])
+            self._launch_group([column[span] for column in lists], options, values, span.start)
         if unscale := program.hints.get("unscale"):
-            torch._foreach_mul_(lists[1], for_member(unscale, prepared[unscale], 0))
-        self._mark_written(step)
+            torch._foreach_mul_(lists[1], for_member(unscale, values[unscale], 0))
+        self._mark_written(operands)
 
     def _launch_group(self, lists: Lists, options: Options, values: Values, place: int) -> None:
         *tensors, steps = lists

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from xla_optim import build_cache
-from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
 from xla_optim.backends.fused import cpp_kernel, cpp_source, triton_kernel, triton_source
 from xla_optim.backends.fused.axes import Unfusable
 from xla_optim.backends.fused.loops import Nest, nests_of
 from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing
 from xla_optim.backends.native import element_orders
-from xla_optim.backends.protocol import Backend, Partials, Runner
+from xla_optim.backends.protocol import Backend, PartialTotals, Runner
 from xla_optim.backends.scalars import ScalarStage, Values
 from xla_optim.compat.tensors import as_real
 from xla_optim.ir.primitives import PRODUCTS, Op
@@ -45,7 +45,9 @@ class KernelBackend(Backend):
             return "the rule reduces along axes, and a parameter is not contiguous"
         return NO_TRITON if device == "cuda" and not triton_kernel.is_available() else None
 
-    def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
+    def runners(
+        self, batches: Sequence[Batch], step: Step, *, compiling: bool
+    ) -> list[Runner[Operands]]:
         return [KernelRunner(batch, step) for batch in batches]
 
 
@@ -84,7 +86,7 @@ class KernelRunner(FusedRunner):
     def __init__(self, batch: Batch, step: Step) -> None:
         program, nests = batch.program.expanded, _nests(batch)
         super().__init__(batch, step, program, nests[-1].coefficients)
-        self._orders = element_orders(self._params, program)
+        self._orders, operands = element_orders(self._params, program), step.operands(batch)
         slots = [
             [
                 member.first_index,
@@ -92,7 +94,7 @@ class KernelRunner(FusedRunner):
                 *map(Tensor.data_ptr, row),
             ]
             for member, order, *row in zip(
-                batch.members, self._orders, *self._columns(step), strict=True
+                batch.members, self._orders, *self._columns(operands), strict=True
             )
         ]
         shapes = [
@@ -104,26 +106,26 @@ class KernelRunner(FusedRunner):
             for number in range(len(nests))
         )
         self._measures = {
-            depth: (launch, ScalarStage(batch, program, step, nest.coefficients, updates=False))
+            depth: (launch, ScalarStage(batch, program, operands, nest.coefficients, updates=False))
             for depth, launch, nest in zip(program.measures, measures, nests, strict=False)
             # The size of a complex number is not that of its parts.
             if not (batch.is_repeat or batch.dtype.is_complex)
         }
 
-    def measure(self, step: Step, depth: int) -> Partials:
+    def measure(self, bound: Operands, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
         if depth not in self._measures:
-            return super().measure(step, depth)
+            return super().measure(bound, global_numbers, depth)
         (launch, scalars), program = self._measures[depth], self._program
-        grads = list(map(Tensor.data_ptr, step.grads(self._batch)))
-        shares = launch(grads, scalars.table(scalars.evaluate(step)))
+        grads = list(map(Tensor.data_ptr, bound.grads))
+        shares = launch(grads, scalars.table(scalars.evaluate(bound, global_numbers)))
         return [
             (total, self._platform.total(total.combine, [share], program.dtype))
             for total, share in zip(program.measures[depth].totals, shares, strict=True)
         ]
 
-    def launch(self, step: Step, prepared: Values) -> None:
-        grads = step.grads(self._batch)
+    def _launch(self, operands: Operands, values: Values) -> None:
+        grads = operands.grads
         if self._batch.dtype.is_complex:
             grads = [grad.resolve_conj() for grad in grads]
-        self._update(list(map(Tensor.data_ptr, grads)), self._scalars.table(prepared))
-        self._mark_written(step)
+        self._update(list(map(Tensor.data_ptr, grads)), self._scalars.table(values))
+        self._mark_written(operands)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from xla_optim.backends.batch import Batch, Step
+from xla_optim.backends.batch import Batch, Operands, Step
 from xla_optim.backends.native import NativeRunner, obstacle_to_lists
 from xla_optim.compat.tensors import Layouts
 from xla_optim.ir.graph import Node
@@ -31,21 +31,21 @@ class FusedRunner(NativeRunner):
         self, batch: Batch, step: Step, program: Program, wanted: Sequence[Node] | None = None
     ) -> None:
         super().__init__(batch, step, program, wanted)
-        self._layouts = Layouts(self._written(step)), Layouts(step.grads(batch))
+        operands = step.operands(batch)
+        self._layouts = Layouts(self._written(operands)), Layouts(operands.grads)
 
-    def fits(self, step: Step) -> bool:
+    def _fits(self, operands: Operands) -> bool:
         """Checks everything that the kernel takes on trust."""
-        written = self._written(step)
+        written = self._written(operands)
         return (
-            self._scalars.fits(step)
-            and self._layouts[0].match(written)
-            and self._layouts[1].match(step.grads(self._batch))
+            self._layouts[0].match(written)
+            and self._layouts[1].match(operands.grads)
             and [list(map(self._address, written))] == self._expected
         )
 
-    def _describe(self, step: Step) -> list[object]:
-        return [list(map(self._address, self._written(step)))]
+    def _describe(self, operands: Operands) -> list[object]:
+        return [list(map(self._address, self._written(operands)))]
 
-    def _mark_written(self, step: Step) -> None:
-        grads = step.grads(self._batch) if self._program.writes_grad else []
-        torch.autograd.graph.increment_version([*self._written(step), *grads])
+    def _mark_written(self, operands: Operands) -> None:
+        grads = operands.grads if self._program.writes_grad else []
+        torch.autograd.graph.increment_version([*self._written(operands), *grads])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch
-from xla_optim.backends.platform import WHOLE, Axes, Platform, Span, split_facts
+from xla_optim.backends.platform import WHOLE, Axes, Platform, Span, split_globals
 from xla_optim.backends.xla import packs, small_programs, state, tuning
 from xla_optim.compat import checkpoint_planners, spmd, spmd_uploads, xla_runtime
 from xla_optim.compat.tensors import is_xla, storage_id
@@ -174,9 +174,9 @@ class XlaPlatform(Platform):
         return new
 
     def evaluate(
-        self, outputs: tuple[Node, ...], facts: Mapping[str, Tensor], dtype: torch.dtype
+        self, outputs: tuple[Node, ...], global_numbers: Mapping[str, Tensor], dtype: torch.dtype
     ) -> list[Tensor]:
-        inputs = [facts[node.attr] for node in split_facts(outputs)[0]]
+        inputs = [global_numbers[node.attr] for node in split_globals(outputs)[0]]
         return small_programs.evaluate(outputs, inputs, dtype)
 
     def total(self, combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

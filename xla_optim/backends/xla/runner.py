@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Member, Step
-from xla_optim.backends.protocol import Backend, Partials, Runner
-from xla_optim.backends.scalars import HostStage, Values
+from xla_optim.backends.batch import Batch, GlobalNumbers, Member, Operands, Step
+from xla_optim.backends.protocol import Backend, PartialTotals, Runner, commit_whole
+from xla_optim.backends.scalars import HostStage, Values, device_number
 from xla_optim.backends.xla import computation, lowering, packs, state, tuning
 from xla_optim.backends.xla.computation import Blueprint, MemberRefs, Part, Ref, scalar_nodes
 from xla_optim.compat import xla_runtime, xla_writes
@@ -38,7 +38,9 @@ class XlaBackend(Backend):
         state.pack_new_state(batch, members)
         state.group_by_pack(batch)
 
-    def runners(self, batches: Sequence[Batch], step: Step, *, compiling: bool) -> list[Runner]:
+    def runners(
+        self, batches: Sequence[Batch], step: Step, *, compiling: bool
+    ) -> list[Runner[Any]]:
         shared: dict[object, list[list[Batch]]] = defaultdict(lambda: [[]])
         for batch in batches:
             lists = shared[batch.device, batch.program.dtype]
@@ -70,22 +72,28 @@ class _Call:
     computations: dict[object, Computation] = field(default_factory=dict)
 
 
-@dataclass
-class Prepared:
+class _Bound(NamedTuple):
+    """A step as this runner reads it."""
+
+    operands: dict[Batch, Operands]
+    tensors: list[Tensor]  # The parameters, the state, then the gradients.
+    used_rows: list[tuple[Tensor, Tensor]]  # Rows of packs that need their stand-ins back.
+
+
+class _Prepared(NamedTuple):
     values: list[Values]
     layout: tuple[tuple[bool, bool], ...]  # By batch: whether counts agree on host and device.
     vector: Tensor
-    results: list[Tensor] = field(default_factory=list)
 
 
-class XlaRunner(Runner):
+class XlaRunner(Runner[_Bound]):
     """Runs batches that share a device and a dtype of arithmetic.
 
     Its tensors are numbered: the parameters, the state, then the gradients.
     """
 
     def __init__(self, batches: list[Batch], step: Step) -> None:
-        self._device = batches[0].device
+        self._batches, self._device = batches, batches[0].device
         self._dtype = np.float64 if batches[0].program.dtype is torch.float64 else np.float32
         # XLA pairs donated inputs with outputs in order, and outputs are in order of creation.
         members = [member for batch in batches for member in batch.members]
@@ -94,71 +102,67 @@ class XlaRunner(Runner):
         self._positions = [member.position for member in members]
         self._writes_grads = batches[0].program.writes_grad
         self._columns = [(batch, key) for batch in batches for key in _keys_on_device(batch)]
-        self._layout = state.StateLayout(self._entries(step), len(members))
+        operands = {batch: step.operands(batch) for batch in batches}
+        self._layout = state.StateLayout(self._entries(operands), len(members))
         self._first_grad = len(members) + len(self._layout.sources)
         refs = self._lay_out(batches)
-        self._update = self._call(step, [(b, b.program.expanded.update) for b in batches], refs)
+        self._update = self._call(operands, [(b, b.program.expanded.update) for b in batches], refs)
         measured: dict[int, list[tuple[Batch, Phase]]] = defaultdict(list)
         for batch in batches:
             for depth, phase in batch.program.expanded.measures.items():
                 measured[depth] += [] if batch.is_repeat else [(batch, phase)]
-        self._measures = {d: self._call(step, own, refs) for d, own in measured.items() if own}
+        self._measures = {d: self._call(operands, own, refs) for d, own in measured.items() if own}
         self._writer = xla_writes.ParamList(self.params)
-        self._grad_dtypes = [step.all_grads[position].dtype for position in self._positions]
+        self._grad_dtypes = [step.grads[position].dtype for position in self._positions]
         self._storages = {*self._writer.addresses, *self._layout.addresses}
         xla_writes.keep_whole(self._storages)
 
-    def fits(self, step: Step) -> bool:
-        return (
-            self._find(step) is not None
-            and [step.all_grads[i].dtype for i in self._positions] == self._grad_dtypes
-            and all(share.host.fits(step) for share in self._update.shares)
-            and self._writer.unchanged()
-        )
+    def bind(self, step: Step) -> _Bound | None:
+        operands = {batch: step.operands(batch) for batch in self._batches}
+        grads = list(map(step.grads.__getitem__, self._positions))
+        found = self._layout.find(self._entries(operands))
+        if (
+            found is None
+            or [grad.dtype for grad in grads] != self._grad_dtypes
+            or not all(share.host.fits(operands[share.batch]) for share in self._update.shares)
+            or not self._writer.unchanged()
+        ):
+            return None
+        return _Bound(operands, [*self.params, *found[0], *grads], found[1])
 
-    def measure(self, step: Step, depth: int) -> Partials:
+    def measure(self, bound: _Bound, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
         call = self._measures.get(depth)
         if call is None:
             return []
         totals = dict.fromkeys(total for share in call.shares for total in share.phase.totals)
-        return list(zip(totals, self._record(step, call, self._prepare(step, call)), strict=True))
+        prepared = self._prepare(bound, global_numbers, call)
+        return list(zip(totals, self._record(bound, global_numbers, call, prepared), strict=True))
 
-    def prepare(self, step: Step) -> Prepared:
-        return self._prepare(step, self._update)
+    def update(self, bound: _Bound, global_numbers: GlobalNumbers) -> None:
+        prepared = self._prepare(bound, global_numbers, self._update)
+        results = self._record(bound, global_numbers, self._update, prepared)
+        commit_whole(lambda: self._commit(bound, prepared, results))
 
-    def launch(self, step: Step, prepared: Prepared) -> None:
-        prepared.results = self._record(step, self._update, prepared)
-
-    def commit(self, step: Step, prepared: Prepared) -> None:
-        tensors, used_rows = self._find(step)
-        written = tensors[len(self.params) : len(prepared.results)]
-        xla_writes.commit(self._writer, written, prepared.results)
+    def _commit(self, bound: _Bound, prepared: _Prepared, results: list[Tensor]) -> None:
+        tensors = bound.tensors
+        xla_writes.commit(self._writer, tensors[len(self.params) : len(results)], results)
         for share, values, (_, agree) in zip(
             self._update.shares, prepared.values, prepared.layout, strict=True
         ):
-            share.host.commit(step, values)
+            share.host.commit(bound.operands[share.batch], values)
             for index in share.count_packs or ():
                 # Numbers of different groups may have gone into the scalars.
                 packs.set_uniform(tensors[index], agree and not share.host.scalars_vary_by_group)
-        for row, stand_in in used_rows:
+        for row, stand_in in bound.used_rows:
             xla_writes.park(row, stand_in)
 
-    def _find(self, step: Step) -> Any:
-        """All its tensors, and the rows that need their stand-ins back. None if they do not fit."""
-        if self not in step.found:
-            found = self._layout.find(self._entries(step))
-            if found is None:
-                return None
-            grads = map(step.all_grads.__getitem__, self._positions)
-            step.found[self] = [*self.params, *found[0], *grads], found[1]
-        return step.found[self]
-
-    def _prepare(self, step: Step, call: _Call) -> Prepared:
-        tensors = self._find(step)[0]
+    def _prepare(self, bound: _Bound, global_numbers: GlobalNumbers, call: _Call) -> _Prepared:
+        tensors = bound.tensors
         results, layout = [], []
         uploads: list[float] = []
         for share in call.shares:
-            values, count_packs = share.host.evaluate(step), share.count_packs
+            values = share.host.evaluate(bound.operands[share.batch], global_numbers)
+            count_packs = share.count_packs
             on_device = len(share.members) == 1 or (
                 count_packs is not None and all(packs.is_uniform(tensors[i]) for i in count_packs)
             )
@@ -171,12 +175,18 @@ class XlaRunner(Runner):
         # One vector: torch_xla would make constants of 0 and 1, and merge equal scalars.
         vector = torch.from_numpy(np.array([*uploads, 1.0] if uploads else [], dtype=self._dtype))
         vector = vector.view(torch.int32) if xla_runtime.narrows_float32() else vector
-        return Prepared(results, tuple(layout), vector)
+        return _Prepared(results, tuple(layout), vector)
 
-    def _record(self, step: Step, call: _Call, prepared: Prepared) -> list[Tensor]:
-        tensors = self._find(step)[0]
+    def _record(
+        self, bound: _Bound, global_numbers: GlobalNumbers, call: _Call, prepared: _Prepared
+    ) -> list[Tensor]:
+        tensors = bound.tensors
         extra = [
-            self._live(step, share.batch, node) for share in call.shares for node in share.live
+            self._here(
+                device_number(node, share.batch, bound.operands[share.batch], global_numbers)
+            )
+            for share in call.shares
+            for node in share.live
         ]
         key = (prepared.layout, *[(number.dtype, number.shape) for number in extra])
         if len(prepared.vector):
@@ -190,7 +200,7 @@ class XlaRunner(Runner):
         return xla_runtime.call("xla::step_measure", call.computations[key], inputs[::-1])
 
     def _blueprint(
-        self, call: _Call, prepared: Prepared, tensors: list[Tensor], extra: list[Tensor]
+        self, call: _Call, prepared: _Prepared, tensors: list[Tensor], extra: list[Tensor]
     ) -> Blueprint:
         types = list(map(xla_runtime.device_type, [*tensors, *extra]))
         used = (*call.used, *range(len(tensors), len(types)))
@@ -206,17 +216,14 @@ class XlaRunner(Runner):
             tuple(types), used, written if call.writes else 0, tuple(parts), tuning.current()
         )
 
-    def _entries(self, step: Step) -> list[Tensor]:
-        return list(itertools.chain.from_iterable(itertools.starmap(step.entries, self._columns)))
+    def _entries(self, operands: dict[Batch, Operands]) -> list[Tensor]:
+        columns = [operands[batch].state[key] for batch, key in self._columns]
+        return list(itertools.chain.from_iterable(columns))
 
-    def _live(self, step: Step, batch: Batch, node: Node) -> Tensor:
-        number: Any = (step.facts if node.op is Op.FACT else step.numbers[batch.groups[0]])[
-            node.attr
-        ]
+    def _here(self, number: Tensor) -> Tensor:
         if number.is_cpu:
             return xla_runtime.upload(number, self._device)
-        on_device: Tensor = number if number.device == self._device else number.to(self._device)
-        return on_device
+        return number if number.device == self._device else number.to(self._device)
 
     def _lay_out(self, batches: list[Batch]) -> dict[Batch, tuple[MemberRefs, ...]]:
         input_of = {id(param): index for index, param in enumerate(self.params)}
@@ -236,7 +243,7 @@ class XlaRunner(Runner):
 
     def _call(
         self,
-        step: Step,
+        operands: dict[Batch, Operands],
         phases: list[tuple[Batch, Phase]],
         refs: dict[Batch, tuple[MemberRefs, ...]],
     ) -> _Call:
@@ -246,8 +253,8 @@ class XlaRunner(Runner):
             program, members = batch.program.expanded, refs[batch]
             results, uploads = scalar_nodes(program, phase)
             read = schedule([*phase.outputs, *results])
-            live = [n for n in read if n.op in (Op.NUMBER, Op.FACT) and n.level is Level.DEVICE]
-            host = HostStage(batch, program, step, uploads, updates=writes)
+            live = [n for n in read if n.op in (Op.NUMBER, Op.GLOBAL) and n.level is Level.DEVICE]
+            host = HostStage(batch, program, operands[batch], uploads, updates=writes)
             count_packs = self._count_packs(members)
             shares.append(_Share(batch, phase, host, uploads, members, tuple(live), count_packs))
             is_read = [node in read for node in (*program.inputs, *program.scalars.values())]

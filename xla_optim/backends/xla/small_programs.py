@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from xla_optim.backends.platform import split_facts
+from xla_optim.backends.platform import split_globals
 from xla_optim.backends.xla.computation import TensorType, load, lock
 from xla_optim.backends.xla.lowering import Lowered, Lowering
 from xla_optim.compat import xla_runtime
@@ -14,10 +14,14 @@ from xla_optim.ir.graph import Node
 from xla_optim.ir.primitives import Combine
 
 
-def evaluate(outputs: tuple[Node, ...], facts: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def evaluate(
+    outputs: tuple[Node, ...], global_numbers: list[Tensor], dtype: torch.dtype
+) -> list[Tensor]:
     with lock:
-        computation = _scalar_maths(outputs, tuple(map(xla_runtime.device_type, facts)), dtype)
-    return xla_runtime.call("xla::step_reports", computation, facts)
+        computation = _scalar_maths(
+            outputs, tuple(map(xla_runtime.device_type, global_numbers)), dtype
+        )
+    return xla_runtime.call("xla::step_reports", computation, global_numbers)
 
 
 def total(combine: Combine, tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
@@ -31,7 +35,7 @@ def _scalar_maths(
     outputs: tuple[Node, ...], types: tuple[TensorType, ...], dtype: torch.dtype
 ) -> Computation:
     builder = Builder("xla_optim_reports")
-    lowering, (inputs, computed) = Lowering(builder, dtype), split_facts(outputs)
+    lowering, (inputs, computed) = Lowering(builder, dtype), split_globals(outputs)
     values = {}
     for node, stored in zip(inputs, types, strict=True):
         number = builder.op("Reshape", builder.parameter(*stored), sizes=[])

@@ -1,5 +1,7 @@
 """The optimizers: each is a constructor with torch's signature, and one rule."""
 
+# ruff: noqa: F401
+
 from collections.abc import Callable
 
 from xla_optim.optimizer import Optimizer
@@ -20,25 +22,9 @@ from xla_optim.optimizers.schedule_free import AdamWScheduleFree
 from xla_optim.optimizers.sgd import SGD
 from xla_optim.optimizers.transformers_adafactor import TransformersAdafactor
 
+# Every optimizer that is imported above.
 BY_NAME: dict[str, Callable[..., Optimizer]] = {
-    cls.__name__: cls
-    for cls in (
-        Adadelta,
-        Adafactor,
-        Adagrad,
-        Adam,
-        AdamW,
-        AdamWScheduleFree,
-        Adamax,
-        ASGD,
-        LAMB,
-        Lion,
-        Muon,
-        NAdam,
-        RAdam,
-        RMSprop,
-        Rprop,
-        SGD,
-        TransformersAdafactor,
-    )
+    name: kind
+    for name, kind in globals().items()
+    if isinstance(kind, type) and Optimizer in kind.__mro__[1:]
 }

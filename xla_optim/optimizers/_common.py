@@ -1,19 +1,32 @@
 """Argument checks, with the messages that torch's have, and the pieces that rules share."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.options import check_number
-from xla_optim.rule import Hyper, NewState, State
+from xla_optim.rule import Hyper, NewState, Rule, State
 
 Scalar: TypeAlias = float | Tensor
 Update: TypeAlias = tuple[Value, NewState]
 
 _TITLES = {"lr": "learning rate", "eps": "epsilon value"}
+
+
+class CheckedRule(Rule):
+    """A rule that lists its options' ranges, and needs no `check_options` of its own."""
+
+    non_negative: ClassVar[tuple[str, ...]] = ()
+    has_betas: ClassVar[bool] = False
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        check_non_negative(options, *self.non_negative)
+        if self.has_betas:
+            check_betas(options["betas"])
 
 
 def check_non_negative(options: Mapping[str, Any], *names: str) -> None:
@@ -73,6 +86,15 @@ def with_weight_decay(param: Value, grad: Value, hyper: Hyper) -> tuple[Value, V
 
 def average_of_squares(average: Value, x: Value, decay: Value) -> Value:
     return decay * average + (1 - decay) * x * x
+
+
+def rms(x: Value) -> Value:
+    return ops.norm(x) / math.sqrt(x.numel())
+
+
+def at_least(x: Value, floor: Value | float) -> Value:
+    """NaN gives the floor, so that as in torch one NaN element does not spread to the rest."""
+    return ops.where(x > floor, x, floor)
 
 
 def adam_moments(grad: Value, state: State, hyper: Hyper) -> tuple[Value, Value, Value]:

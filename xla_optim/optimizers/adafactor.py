@@ -1,6 +1,5 @@
 """Adafactor."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,14 +8,8 @@ import torch
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
-from xla_optim.optimizers._common import (
-    Scalar,
-    Update,
-    check_bounds,
-    counted,
-    decayed,
-    own_options,
-)
+from xla_optim.optimizers import _common as common
+from xla_optim.optimizers._common import Scalar, Update, at_least, rms
 from xla_optim.rule import Hyper, NewState, Rule, State
 
 _USE_THE_OTHER = (
@@ -40,7 +33,7 @@ class AdafactorRule(Rule):
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         if param.ndim < 2:
-            return counted(param, "variance")
+            return common.counted(param, "variance")
         *leading, rows, columns = param.shape
         row_var, col_var = ops.zeros((*leading, rows, 1)), ops.zeros((*leading, 1, columns))
         return {"step": 0, "row_var": row_var, "col_var": col_var}
@@ -60,12 +53,12 @@ class AdafactorRule(Rule):
             # The roots are taken of the factors, which leaves only products for the elements.
             scale = (1 / ops.sqrt(new["row_var"] / row_mean)) * (1 / ops.sqrt(new["col_var"]))
         direction = grad * ops.minimum(scale, 1 / eps1)
-        step_size = _at_least(_rms(param), eps2) * ops.minimum(hyper.lr, 1 / ops.sqrt(step))
-        step_size = step_size / _at_least(_rms(direction) / hyper.d, 1)
-        return decayed(param, hyper) - step_size * direction, new
+        step_size = at_least(rms(param), eps2) * ops.minimum(hyper.lr, 1 / ops.sqrt(step))
+        step_size = step_size / at_least(rms(direction) / hyper.d, 1)
+        return common.decayed(param, hyper) - step_size * direction, new
 
     def check_options(self, options: Mapping[str, Any]) -> None:
-        check_bounds(
+        common.check_bounds(
             ("Learning rate", options["lr"], ">=", 0),
             ("beta2_decay", options["beta2_decay"], "<=", 0),
             ("epsilon1", options["eps"][0] or 0, ">=", 0),
@@ -75,18 +68,35 @@ class AdafactorRule(Rule):
         )
 
 
-def _rms(x: Value) -> Value:
-    return ops.norm(x) / math.sqrt(x.numel())
-
-
-def _at_least(x: Value, floor: Value | float) -> Value:
-    """NaN gives the floor, so that as in torch one NaN element does not spread to the rest."""
-    return ops.where(x > floor, x, floor)
-
-
 class Adafactor(Optimizer, torch.optim.Adafactor):
-    """`torch.optim.Adafactor`: a second moment factored into rows and columns, and steps
-    relative to the size of the parameter.
+    """`torch.optim.Adafactor`: steps relative to `p`, with one second moment per row and column.
+
+    Means keep their axis, and `rms` is the root mean square of a tensor. Step `t` computes::
+
+        w = t**beta2_decay
+        if p.ndim < 2:
+            v = (1 - w) * v + w * grad**2
+        else:
+            row = (1 - w) * row + w * mean(grad**2, -1)
+            col = (1 - w) * col + w * mean(grad**2, -2)
+            v = row * col / max(mean(row, -2), eps[0])
+        u = grad / max(sqrt(v), eps[0])
+        size = max(rms(p), eps[1]) * min(lr, 1 / sqrt(t))
+        p = p * (1 - lr * weight_decay) - size * u / max(rms(u) / d, 1)
+
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        lr: The largest step, as a share of the parameter's size.
+        beta2_decay: The exponent by which the weight of a new gradient falls.
+        eps: The floors of the divisors (None is the dtype's epsilon) and of the parameter's size.
+        d: The `rms` at which an update is clipped.
+        weight_decay: The share of `p` that a step removes, per unit of learning rate.
+        foreach, maximize, **options: See `xla_optim.Optimizer`.
+
+    Example:
+        >>> optimizer = xla_optim.Adafactor(model.parameters(), lr=1e-2)
+        >>> loss.backward()
+        >>> optimizer.step()
     """
 
     rule = AdafactorRule()
@@ -104,7 +114,7 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        defaults = own_options(locals())
+        defaults = common.own_options(locals())
         theirs = ["lr=None"] * (lr is None) + [
             x for x in options if x in AdafactorRule.foreign_options
         ]

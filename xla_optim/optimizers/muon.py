@@ -10,13 +10,8 @@ import torch
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
-from xla_optim.optimizers._common import (
-    Scalar,
-    Update,
-    check_bounds,
-    decayed,
-    own_options,
-)
+from xla_optim.optimizers import _common as common
+from xla_optim.optimizers._common import Scalar, Update
 from xla_optim.rule import Hyper, NewState, Rule, State
 
 _LR_ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
@@ -52,11 +47,11 @@ class MuonRule(Rule):
         else:
             floor = 0 if hyper.adjust_lr_fn == "spectral_unclamped" else 1
             adjustment = math.sqrt(max(floor, rows / max(1, columns)))
-        param = decayed(param, hyper) - hyper.lr * adjustment * direction
+        param = common.decayed(param, hyper) - hyper.lr * adjustment * direction
         return param, {"momentum_buffer": buffer}
 
     def check_options(self, options: Mapping[str, Any]) -> None:
-        check_bounds(
+        common.check_bounds(
             ("Learning rate", options["lr"], ">=", 0),
             ("momentum", options["momentum"], ">=", 0),
             ("weight decay", options["weight_decay"], ">=", 0),
@@ -127,10 +122,37 @@ def _rounded(x: Value) -> Value:
 
 
 class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]
-    """`torch.optim.Muon`: momentum, made orthogonal before it is applied.
+    """`torch.optim.Muon`: a matrix's momentum, made nearly orthogonal before it is applied.
 
-    Beyond torch's, it takes `as_matrices="flatten"` for convolution kernels, `"stack"` for stacks
-    of experts, and `blocks=` for fused weights.
+    Each step computes, with `x` in bfloat16::
+
+        m = momentum * m + (1 - momentum) * grad
+        x = momentum * m + (1 - momentum) * grad if nesterov else m
+        x = x / max(norm(x), eps)
+        a, b, c = ns_coefficients
+        for _ in range(ns_steps):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        rows, columns = p.shape
+        p = p * (1 - lr * weight_decay) - lr * sqrt(max(1, rows / columns)) * x
+
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        lr: The learning rate.
+        weight_decay: The share of `p` that a step removes, per unit of learning rate.
+        momentum, nesterov: The decay rate of `m`, which starts at 0, and whether to look ahead.
+        ns_coefficients, ns_steps: The polynomial and the length of the Newton-Schulz iteration.
+        eps: Keeps the divisor above zero.
+        adjust_lr_fn: None and "original" use the root above. "spectral_unclamped" drops its floor
+            of 1, and "match_rms_adamw" replaces it with `0.2 * sqrt(max(rows, columns))`.
+        as_matrices: Beyond torch. "flatten" takes convolution kernels, and "stack" stacked experts.
+        blocks: Beyond torch. Cuts a fused weight into this many matrices, or `(down, across)`.
+        **options: See `xla_optim.Optimizer`.
+
+    Example:
+        >>> optimizer = xla_optim.Muon([p for p in model.parameters() if p.ndim == 2], lr=0.02)
+        >>> loss.backward()
+        >>> optimizer.step()
     """
 
     rule = MuonRule()
@@ -148,4 +170,4 @@ class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(params, own_options(locals()), **options)
+        super().__init__(params, common.own_options(locals()), **options)

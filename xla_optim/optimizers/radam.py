@@ -1,6 +1,5 @@
 """RAdam."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,28 +7,22 @@ import torch
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
-from xla_optim.optimizers._common import (
-    Scalar,
-    Update,
-    adam_moments,
-    check_betas,
-    check_non_negative,
-    counted,
-    own_options,
-    with_weight_decay,
-)
-from xla_optim.rule import Hyper, NewState, Rule, State
+from xla_optim.optimizers import _common as common
+from xla_optim.optimizers._common import CheckedRule, Scalar, Update
+from xla_optim.rule import Hyper, NewState, State
 
 
-class RAdamRule(Rule):
+class RAdamRule(CheckedRule):
+    non_negative = ("lr", "eps", "weight_decay")
+    has_betas = True
     static = ("decoupled_weight_decay",)
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
-        return counted(param, "exp_avg", "exp_avg_sq")
+        return common.counted(param, "exp_avg", "exp_avg_sq")
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
-        param, grad = with_weight_decay(param, grad, hyper)
-        step, exp_avg, exp_avg_sq = adam_moments(grad, state, hyper)
+        param, grad = common.with_weight_decay(param, grad, hyper)
+        step, exp_avg, exp_avg_sq = common.adam_moments(grad, state, hyper)
         correction1, correction2 = (ops.bias_correction(beta, step) for beta in hyper.betas)
         length, limit = _average_length(hyper.betas[1], step), 2 / (1 - hyper.betas[1]) - 1
         tractable = length > 5
@@ -43,10 +36,6 @@ class RAdamRule(Rule):
         adaptive = param - adaptive_size * exp_avg / (ops.sqrt(exp_avg_sq) + hyper.eps)
         param = ops.where(tractable, adaptive, param - step_size * exp_avg)
         return param, {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        check_non_negative(options, "lr", "eps", "weight_decay")
-        check_betas(options["betas"])
 
 
 def _average_length(beta: Value, step: Value) -> Value:
@@ -70,7 +59,35 @@ def _langevin(x: Value) -> Value:
 
 
 class RAdam(Optimizer, torch.optim.RAdam):
-    """`torch.optim.RAdam`: momentum alone until the variance can be trusted, then damped Adam."""
+    """`torch.optim.RAdam`: momentum alone until the variance can be trusted, then damped Adam.
+
+    Step `t` computes::
+
+        g = grad + weight_decay * p
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        limit = 2 / (1 - beta2) - 1
+        rho = limit - 2 * t * beta2**t / (1 - beta2**t)
+        u = m / (1 - beta1**t)
+        if rho > 5:
+            damping = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+            u *= damping * sqrt(1 - beta2**t) / (sqrt(v) + eps)
+        p -= lr * u
+
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        lr: The learning rate.
+        betas: `(beta1, beta2)`, the decay rates of the averages `m` and `v`, which start at 0.
+        eps: Keeps the divisor above zero.
+        weight_decay: The strength of the L2 penalty.
+        decoupled_weight_decay: Shrinks `p` as `AdamW` does, and leaves `g = grad`.
+        foreach, capturable, differentiable, maximize, **options: See `xla_optim.Optimizer`.
+
+    Example:
+        >>> optimizer = xla_optim.RAdam(model.parameters(), lr=1e-3)
+        >>> loss.backward()
+        >>> optimizer.step()
+    """
 
     rule = RAdamRule()
 
@@ -89,4 +106,4 @@ class RAdam(Optimizer, torch.optim.RAdam):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, own_options(locals()), **options)
+        super().__init__(params, common.own_options(locals()), **options)

@@ -1,6 +1,5 @@
 """RMSprop."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,29 +7,23 @@ import torch
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
-from xla_optim.optimizers._common import (
-    Scalar,
-    Update,
-    average_of_squares,
-    check_non_negative,
-    counted,
-    own_options,
-    with_l2_penalty,
-)
-from xla_optim.rule import Hyper, NewState, Rule, State
+from xla_optim.optimizers import _common as common
+from xla_optim.optimizers._common import CheckedRule, Scalar, Update
+from xla_optim.rule import Hyper, NewState, State
 
 
-class RMSpropRule(Rule):
+class RMSpropRule(CheckedRule):
+    non_negative = ("lr", "eps", "momentum", "weight_decay", "alpha")
     static = ("centered",)
     switches = ("momentum",)
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         optional = {"momentum_buffer": hyper.has_used("momentum"), "grad_avg": hyper.centered}
-        return counted(param, "square_avg", *(key for key, used in optional.items() if used))
+        return common.counted(param, "square_avg", *(key for key, used in optional.items() if used))
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
-        grad = with_l2_penalty(grad, param, hyper)
-        variance = average_of_squares(state["square_avg"], grad, hyper.alpha)
+        grad = common.with_l2_penalty(grad, param, hyper)
+        variance = common.average_of_squares(state["square_avg"], grad, hyper.alpha)
         new = {"step": state["step"] + 1, "square_avg": variance}
         if hyper.centered:
             mean = new["grad_avg"] = ops.lerp(state["grad_avg"], grad, 1 - hyper.alpha)
@@ -44,12 +37,36 @@ class RMSpropRule(Rule):
             direction = ops.where(active, new["momentum_buffer"], direction)
         return param - hyper.lr * direction, new
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        check_non_negative(options, "lr", "eps", "momentum", "weight_decay", "alpha")
-
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
-    """`torch.optim.RMSprop`: ``p -= lr * grad / (sqrt(average of grad**2) + eps)``."""
+    """`torch.optim.RMSprop`: the gradient, divided by its recent root mean square.
+
+    Each step computes::
+
+        g = grad + weight_decay * p
+        v = alpha * v + (1 - alpha) * g**2
+        if centered:
+            m = alpha * m + (1 - alpha) * g
+        u = g / (sqrt(v - m**2 if centered else v) + eps)
+        if momentum > 0:
+            u = b = momentum * b + u
+        p -= lr * u
+
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        lr: The learning rate.
+        alpha: The decay rate of the averages `v` and `m`, which start at 0.
+        eps: Keeps the divisor above zero.
+        weight_decay: The strength of the L2 penalty.
+        momentum: The decay rate of the buffer `b`, which starts at 0.
+        centered: Divides by the standard deviation in place of the root mean square.
+        foreach, capturable, differentiable, maximize, **options: See `xla_optim.Optimizer`.
+
+    Example:
+        >>> optimizer = xla_optim.RMSprop(model.parameters(), lr=1e-3, momentum=0.9)
+        >>> loss.backward()
+        >>> optimizer.step()
+    """
 
     rule = RMSpropRule()
 
@@ -68,4 +85,4 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, own_options(locals()), **options)
+        super().__init__(params, common.own_options(locals()), **options)

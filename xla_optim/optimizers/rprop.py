@@ -8,7 +8,8 @@ import torch
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
-from xla_optim.optimizers._common import Scalar, Update, check_non_negative, counted, own_options
+from xla_optim.optimizers import _common as common
+from xla_optim.optimizers._common import Scalar, Update
 from xla_optim.rule import Hyper, NewState, Rule, State
 
 
@@ -16,7 +17,7 @@ class RpropRule(Rule):
     divides_by_state = False
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
-        return {**counted(param, "prev"), "step_size": ops.full_like(param, hyper.lr)}
+        return {**common.counted(param, "prev"), "step_size": ops.full_like(param, hyper.lr)}
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
         (shrink, grow), (smallest, largest) = hyper.etas, hyper.step_sizes
@@ -29,14 +30,35 @@ class RpropRule(Rule):
         return param - ops.sign(grad) * step_size, new
 
     def check_options(self, options: Mapping[str, Any]) -> None:
-        check_non_negative(options, "lr")
+        common.check_non_negative(options, "lr")
         shrink, grow = options["etas"]
         if not 0 < shrink < 1 < grow:
             raise ValueError(f"Invalid eta values: {shrink}, {grow}")
 
 
 class Rprop(Optimizer, torch.optim.Rprop):
-    """`torch.optim.Rprop`: each element's step grows while its gradient keeps its sign."""
+    """`torch.optim.Rprop`: each element's step grows while its gradient keeps its sign.
+
+    `size` starts at `lr` and `previous` at 0. Each step computes::
+
+        agreement = grad * previous
+        size *= where(agreement > 0, etas[1], where(agreement < 0, etas[0], 1))
+        size = min(max(size, step_sizes[0]), step_sizes[1])
+        previous = where(agreement < 0, 0, grad)
+        p -= size * sign(previous)
+
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        lr: The size of the first step.
+        etas: The factors by which a step shrinks and grows.
+        step_sizes: The smallest and the largest step.
+        foreach, capturable, differentiable, maximize, **options: See `xla_optim.Optimizer`.
+
+    Example:
+        >>> optimizer = xla_optim.Rprop(model.parameters(), lr=1e-2)
+        >>> loss.backward()
+        >>> optimizer.step()
+    """
 
     rule = RpropRule()
 
@@ -53,4 +75,4 @@ class Rprop(Optimizer, torch.optim.Rprop):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, own_options(locals()), **options)
+        super().__init__(params, common.own_options(locals()), **options)

@@ -62,6 +62,33 @@ class ScheduleFreeRule(Rule):
 class AdamWScheduleFree(Optimizer):
     """AdamW that needs no schedule. Call `train()` before training, and `eval()` before evaluating
     or saving: the parameters hold the average only then.
+
+    `z` starts at `p`, and the other running values at 0. Step `t` computes::
+
+        rate = lr * t / warmup_steps if t <= warmup_steps else lr
+        lr_max = max(lr_max, rate)
+        weight = t**r * lr_max**weight_lr_power
+        weight_sum += weight
+        c = weight / weight_sum if weight_sum != 0 else 0
+        v = beta2 * v + (1 - beta2) * grad**2
+        u = grad / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p
+        p += c * (z - p) + rate * (beta1 * (1 - c) - 1) * u
+        z -= rate * u
+
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        lr, warmup_steps: The learning rate, and the number of steps over which it rises from 0.
+        betas: `(beta1, beta2)`, the share of the average in `p`, and the decay rate of `v`.
+        eps: Keeps the divisor above zero.
+        weight_decay: How much of `p` is added to the direction.
+        r, weight_lr_power: The exponents that give each step its weight in the average.
+        foreach, **options: See `xla_optim.Optimizer`.
+
+    Example:
+        >>> optimizer = xla_optim.AdamWScheduleFree(model.parameters(), warmup_steps=100)
+        >>> optimizer.train()
+        >>> loss.backward()
+        >>> optimizer.step()
     """
 
     rule = ScheduleFreeRule()

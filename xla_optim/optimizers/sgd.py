@@ -8,17 +8,13 @@ import torch
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
-from xla_optim.optimizers._common import (
-    Scalar,
-    Update,
-    check_non_negative,
-    own_options,
-    with_l2_penalty,
-)
-from xla_optim.rule import Hyper, NewState, Rule, State
+from xla_optim.optimizers import _common as common
+from xla_optim.optimizers._common import CheckedRule, Scalar, Update
+from xla_optim.rule import Hyper, NewState, State
 
 
-class SGDRule(Rule):
+class SGDRule(CheckedRule):
+    non_negative = ("lr", "momentum", "weight_decay")
     static = ("nesterov",)
     switches = ("momentum", "dampening")
     divides_by_state = False
@@ -31,7 +27,7 @@ class SGDRule(Rule):
         return {"momentum_buffer": ops.zeros_like(param), **step}
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
-        grad = with_l2_penalty(grad, param, hyper)
+        grad = common.with_l2_penalty(grad, param, hyper)
         new = {}
         if hyper.has_used("momentum"):
             active, old, share = hyper.momentum != 0, state["momentum_buffer"], grad
@@ -54,12 +50,31 @@ class SGDRule(Rule):
         else:
             state.pop("step", None)
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        check_non_negative(options, "lr", "momentum", "weight_decay")
-
 
 class SGD(Optimizer, torch.optim.SGD):
-    """`torch.optim.SGD`: ``p -= lr * b``, where ``b = momentum * b + (1 - dampening) * grad``."""
+    """`torch.optim.SGD`: gradient descent, with optional momentum.
+
+    Step `t` computes::
+
+        g = grad + weight_decay * p
+        if momentum != 0:
+            b = g if t == 1 else momentum * b + (1 - dampening) * g
+            g = g + momentum * b if nesterov else b
+        p -= lr * g
+
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        lr: The learning rate.
+        momentum, dampening: The decay rate of the buffer `b`, and the share of `g` kept out of it.
+        weight_decay: The strength of the L2 penalty.
+        nesterov: Looks one step ahead. It needs momentum and no dampening.
+        foreach, fused, differentiable, maximize, **options: See `xla_optim.Optimizer`.
+
+    Example:
+        >>> optimizer = xla_optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        >>> loss.backward()
+        >>> optimizer.step()
+    """
 
     rule = SGDRule()
 
@@ -78,6 +93,6 @@ class SGD(Optimizer, torch.optim.SGD):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(params, own_options(locals()), **options)
+        super().__init__(params, common.own_options(locals()), **options)
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")

@@ -1,6 +1,5 @@
 """Adafactor as the transformers library has it, which is what T5 was trained with."""
 
-import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,8 @@ import torch
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
-from xla_optim.optimizers._common import Scalar, Update, own_options
+from xla_optim.optimizers import _common as common
+from xla_optim.optimizers._common import Scalar, Update, at_least, rms
 from xla_optim.options import check_number
 from xla_optim.rule import Hyper, NewState, Rule, State
 
@@ -36,7 +36,7 @@ class TransformersAdafactorRule(Rule):
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
         step = state["step"] + 1
-        new, weight = {"step": step, "RMS": _rms(param)}, step**hyper.decay_rate
+        new, weight = {"step": step, "RMS": rms(param)}, step**hyper.decay_rate
         if param.ndim < 2:
             squares = grad * grad + hyper.eps[0]
             new["exp_avg_sq"] = (1 - weight) * state["exp_avg_sq"] + weight * squares
@@ -55,12 +55,12 @@ class TransformersAdafactorRule(Rule):
             limit = _WARM_UP_RATE * step if hyper.warmup_init else _LARGEST_RELATIVE_STEP
             lr = ops.minimum(limit, 1 / ops.sqrt(step))
         if hyper.scale_parameter:
-            lr = lr * ops.where(new["RMS"] > hyper.eps[1], new["RMS"], hyper.eps[1])
-        change = direction * (lr / ops.maximum(_rms(direction) / hyper.clip_threshold, 1))
+            lr = lr * at_least(new["RMS"], hyper.eps[1])
+        change = direction * (lr / ops.maximum(rms(direction) / hyper.clip_threshold, 1))
         if hyper.beta1 is not None:
             change = new["exp_avg"] = hyper.beta1 * state["exp_avg"] + (1 - hyper.beta1) * change
-        decayed = ops.where(hyper.weight_decay != 0, param * (1 - hyper.weight_decay * lr), param)
-        return decayed - change, new
+        shrunk = ops.where(hyper.weight_decay != 0, param * (1 - hyper.weight_decay * lr), param)
+        return shrunk - change, new
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         if not group["relative_step"]:
@@ -71,13 +71,42 @@ class TransformersAdafactorRule(Rule):
             state["RMS"] = torch.tensor(float(state["RMS"]), device="cpu")
 
 
-def _rms(x: Value) -> Value:
-    return ops.norm(x) / math.sqrt(x.numel())
-
-
 class TransformersAdafactor(Optimizer):
-    """`transformers.Adafactor`, with its arguments and its state. It is not torch's Adafactor: it
-    has its own schedule, an optional first moment, and another place for eps.
+    """`transformers.Adafactor`, with its arguments and its state. Torch's is another algorithm.
+
+    Means keep their axis, and `rms` is the root mean square of a tensor. Step `t` computes::
+
+        w, squares = t**decay_rate, grad**2 + eps[0]
+        if p.ndim < 2:
+            v = (1 - w) * v + w * squares
+        else:
+            row = (1 - w) * row + w * mean(squares, -1)
+            col = (1 - w) * col + w * mean(squares, -2)
+            v = row * col / mean(row, -2)
+        rate = min(1e-6 * t if warmup_init else 1e-2, 1 / sqrt(t)) if relative_step else lr
+        if scale_parameter:
+            rate = rate * max(rms(p), eps[1])
+        u = grad / sqrt(v)
+        u = rate * u / max(rms(u) / clip_threshold, 1)
+        if beta1 is not None:
+            u = m = beta1 * m + (1 - beta1) * u
+        p = p * (1 - rate * weight_decay) - u
+
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        lr, relative_step, warmup_init: A learning rate, or else the built-in schedule and warm-up.
+        eps: What is added to the squared gradients, and the floor of the parameter's size.
+        clip_threshold: The `rms` at which an update is clipped.
+        decay_rate: The exponent by which the weight of a new gradient falls.
+        beta1: The decay rate of `m`, which starts at 0. None saves that state.
+        weight_decay: The share of `p` that a step removes, per unit of learning rate.
+        scale_parameter: Makes steps relative to the parameter's size.
+        **options: See `xla_optim.Optimizer`.
+
+    Example:
+        >>> optimizer = xla_optim.TransformersAdafactor(model.parameters())
+        >>> loss.backward()
+        >>> optimizer.step()
     """
 
     rule = TransformersAdafactorRule()
@@ -96,7 +125,7 @@ class TransformersAdafactor(Optimizer):
         warmup_init: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, own_options(locals()), **options)
+        super().__init__(params, common.own_options(locals()), **options)
         if relative_step and lr is not None:
             raise ValueError("`lr` has no effect with `relative_step=True`. Pass only one of them.")
         if warmup_init and not relative_step:

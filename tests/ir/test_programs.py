@@ -1,4 +1,4 @@
-"""Phases, passes and printing."""
+"""Phases and passes."""
 
 import pytest
 import torch
@@ -27,19 +27,6 @@ def test_clipping_and_skipping_share_one_measuring_phase():
         [],
     ]
     assert program.measures[0].outputs == (program.grad,)
-    norms, outputs = program.update.sweeps
-    assert ([node.op for node in norms], outputs) == ([Op.NORM] * 2, program.update.outputs)
-
-
-def test_a_program_prints():
-    text = str(program_of(xla_optim.SGD(make_params([(2,)]), max_grad_norm=1.0)))
-    assert text.splitlines()[:4] == [
-        "SGDRule in Clip, on torch.float32",
-        "reduce all parameters:",
-        "  raw_norm (norm) <- grad",
-        "update:",
-    ]
-    assert all(word in text for word in ("max_grad_norm", "# host", "# tensor", "  param <- %"))
 
 
 def test_equal_expressions_are_computed_once():

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from xla_optim.ir import passes
 from xla_optim.ir.graph import Kind, Level, Node, Total, schedule
-from xla_optim.ir.primitives import COMPOSITE, INPUTS, PRODUCTS, REDUCTIONS, SHAPED, Op
+from xla_optim.ir.primitives import COMPOSITE, INPUTS, PRODUCTS, SHAPED, Op
 from xla_optim.ir.settings import Structure
 
 
@@ -40,18 +39,6 @@ class Phase:
     @functools.cached_property
     def uses_index(self) -> bool:
         return any(node.op is Op.INDEX for node in self.nodes)
-
-    @functools.cached_property
-    def sweeps(self) -> tuple[tuple[Node, ...], ...]:
-        """Splits it at the reductions within a tensor: those that can share one walk over the
-        elements, in order, and then the outputs.
-        """
-        depths = _depths(self.nodes, REDUCTIONS)
-        found: dict[int, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            if node.op in REDUCTIONS:
-                found[depths[node]].append(node)
-        return (*(tuple(found[depth]) for depth in sorted(found)), self.outputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,10 +147,6 @@ class Program:
             measures[depth] = Phase(tuple(own.values()), tuple(own))
         return dataclasses.replace(program, measures=measures)
 
-    def __str__(self) -> str:
-        wrapped = " in ".join([type(self.rule).__name__, *reversed(self.transforms)])
-        return "\n".join([f"{wrapped}, on {self.param_dtype}", *_listing(self)])
-
 
 def arguments_below(level: Level, nodes: Iterable[Node]) -> tuple[Node, ...]:
     """The values that the nodes at or above `level` take from below it."""
@@ -174,48 +157,3 @@ def arguments_below(level: Level, nodes: Iterable[Node]) -> tuple[Node, ...]:
         if arg.level < level <= node.level and arg.op is not Op.CONST
     )
     return tuple(dict.fromkeys(found))
-
-
-def _depths(nodes: Iterable[Node], counted: frozenset[Op]) -> dict[Node, int]:
-    depths: dict[Node, int] = {}
-    for node in nodes:
-        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op in counted)
-    return depths
-
-
-def _listing(program: Program) -> Iterator[str]:
-    names: dict[Node, str] = {}
-    number_names = {
-        part.node.attr: name if not isinstance(option, tuple) else f"{name}[{place}]"
-        for name, option in program.options.items()
-        for place, part in enumerate(option if isinstance(option, tuple) else (option,))
-        if hasattr(part, "node")
-    }
-
-    def lines(results: Mapping[str, Node], walk: Iterable[Node] = ()) -> Iterator[str]:
-        for node in schedule([*walk, *results.values()], names):
-            if node.op is Op.NUMBER:
-                names[node] = number_names[node.attr]
-            elif node.op is Op.CONST or node.op in INPUTS:
-                names[node] = node.op.name.lower() if node.attr is None else str(node.attr)
-            else:
-                names[node] = f"%{len(names)}"
-                args = [names[arg] for arg in node.args] + [str(node.attr)] * (
-                    node.attr is not None
-                )
-                call = f"{names[node]} = {node.op.name.lower()}({', '.join(args)})"
-                yield f"  {call:<56}# {node.level.name.lower()}"
-        yield from (f"  {target} <- {names[node]}" for target, node in results.items())
-
-    for phase in program.phases:
-        for reductions in phase.sweeps[:-1]:
-            yield "reduce each tensor:"
-            yield from lines({}, reductions)
-        if phase.totals:
-            yield "reduce all parameters:"
-            targets = [f"{total.name} ({total.combine.name.lower()})" for total in phase.totals]
-        else:
-            yield "update:"
-            targets = ["param", *program.tensors, "grad"]
-        yield from lines(dict(zip(targets, phase.outputs, strict=False)))
-    yield from lines(program.new_scalars | program.reports)

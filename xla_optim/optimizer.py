@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from xla_optim import config, options
-from xla_optim.backends.eager import compiled
+from xla_optim.backends.eager.tensor import Work, finish
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.compat import step_hooks
 from xla_optim.rule import Rule
@@ -316,9 +316,7 @@ def _stepper(optimizer: Optimizer) -> Stepper:
     return stepper
 
 
-def _update(
-    optimizer: Optimizer, found_inf: Tensor | None, *, compiling: bool
-) -> list[compiled.Work]:
+def _update(optimizer: Optimizer, found_inf: Tensor | None, *, compiling: bool) -> list[Work]:
     given = {GRAD_SCALE: None, FOUND_INF: found_inf}
     for name in given:  # torch.amp.GradScaler sets both attributes for the duration of the call.
         if (
@@ -365,7 +363,7 @@ def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, An
 
 # `torch.compiler.disable` would import dynamo now. This waits until the first call.
 @functools.partial(_disable_dynamo, recursive=True)
-def _plan_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> list[compiled.Work]:
+def _plan_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> list[Work]:
     return _update(optimizer, found_inf, compiling=True)
 
 
@@ -373,4 +371,4 @@ def _plan_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> list[
 def _step_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> None:
     """Dynamo skips this frame, and compiles `finish` as a frame of its own."""
     if works := _plan_under_compile(optimizer, found_inf):
-        compiled.finish(works)
+        finish(works)

@@ -5,9 +5,10 @@ import torch
 
 import xla_optim
 from xla_optim import ops
-from xla_optim.backends.choice import BACKENDS
-from xla_optim.ir import passes
-from xla_optim.ir.primitives import COMPOSITE, COMPUTED, Op
+from xla_optim.backends.fused import cpp_source, triton_source
+from xla_optim.backends.xla import lowering
+from xla_optim.ir import interpreter, passes
+from xla_optim.ir.primitives import COMPOSITE, COMPUTED, PRODUCTS, Op
 
 from support.rules import optimizer_for
 from support.training import make_params
@@ -41,12 +42,19 @@ def test_expanding_leaves_no_composite_primitive():
     assert not {node.op for node in program.expanded.update.body} & COMPOSITE
 
 
-@pytest.mark.parametrize("name", xla_optim.config.BACKENDS)
+# Generated kernels take no program with matrices, and get their seeds as coefficients.
+_NEVER_IN_KERNELS = {*PRODUCTS, Op.PERMUTE, Op.SEED}
+_SPELLED = {
+    "torch": interpreter.TORCH_PRIMITIVES,
+    "xla": lowering.PRIMITIVES,
+    "c++": {*cpp_source.SPELLING, *_NEVER_IN_KERNELS},
+    "triton": {*triton_source.SPELLING, *_NEVER_IN_KERNELS},
+}
+
+
+@pytest.mark.parametrize("name", _SPELLED)
 def test_every_back_end_covers_every_primitive(name):
-    backend = BACKENDS[name]
-    assert COMPUTED - backend.primitives - backend.declines - passes._DEFINITIONS.keys() == set()
-    # ATen's kernels know rules instead, and only generated kernels leave anything to others.
-    assert name in ("aten", "kernel") or not backend.declines
+    assert COMPUTED - _SPELLED[name] - passes._DEFINITIONS.keys() == set()
 
 
 def test_a_decision_between_factors_leaves_the_elements():

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
-from xla_optim.backends.eager.listing import run_listing
+from xla_optim.backends.eager.listing import outputs_for_member
 from xla_optim.backends.platforms import platform_of
 from xla_optim.backends.protocol import PartialTotals, Runner, commit_whole
 from xla_optim.backends.scalars import ScalarStage, Values
-from xla_optim.compat.tensors import as_real, element_index, is_plain
+from xla_optim.compat.tensors import Layouts, as_real, element_index, is_plain
 from xla_optim.ir.graph import Node
 from xla_optim.ir.program import Program
 
@@ -22,6 +22,9 @@ _form = operator.attrgetter("shape", "dtype", "device", "layout")
 
 class NativeRunner(Runner[Operands]):
     """Runs one batch. It updates tensors in place, so only scalar state is left to commit."""
+
+    walks_memory = False
+    """Whether it relies on the tensors' strides, which every step must then check."""
 
     def __init__(
         self,
@@ -43,9 +46,12 @@ class NativeRunner(Runner[Operands]):
             if phase.body and not batch.is_repeat
         }
         # A tensor that has moved may now share memory with another, which only planning finds.
-        plain = all(is_plain(x) and x.layout is torch.strided for x in self._written(operands))
+        written, grads = self._written(operands), operands.grads
+        plain = all(is_plain(x) and x.layout is torch.strided for x in written)
         self._address = self._platform.address if plain else id
-        self._expected = self._describe(operands)
+        self._addresses = list(map(self._address, written))
+        self._layouts = (Layouts(written), Layouts(grads)) if self.walks_memory else None
+        self._forms = list(map(_form, [*written, *grads]))
 
     def bind(self, step: Step) -> Operands | None:
         operands = step.operands(self._batch)
@@ -56,17 +62,16 @@ class NativeRunner(Runner[Operands]):
         phase = program.measures.get(depth)
         if phase is None or batch.is_repeat:
             return []
-        params, *state = self._columns(bound)
-        inputs = [params, bound.grads, *state]
         if not phase.body:
-            columns = dict(zip(program.inputs, inputs, strict=True))
+            params, *state = self._columns(bound)
+            columns = dict(zip(program.inputs, [params, bound.grads, *state], strict=True))
             terms = [columns[node] for node in phase.outputs]
         else:
             # Each member's terms are joined at once, so that only one member's are in memory.
             values = self._measuring[depth].evaluate(bound, global_numbers)
             terms = [[] for _ in phase.totals]
-            for place, row in enumerate(zip(*inputs, strict=True)):
-                results = run_listing(program, phase, row, values, place, batch.members[place])
+            for i, row in enumerate(self._rows(bound)):
+                results = outputs_for_member(program, phase, row, values, i, batch.members[i])
                 for found, total, result in zip(terms, phase.totals, results, strict=True):
                     found.append(self._platform.total(total.combine, [result], program.dtype))
         return [
@@ -85,7 +90,12 @@ class NativeRunner(Runner[Operands]):
         """Runs the tensor part of the update, given the values of its scalar part."""
 
     def _fits(self, operands: Operands) -> bool:
-        return self._describe(operands) == self._expected
+        written, grads = self._written(operands), operands.grads
+        if self._layouts:
+            are_alike = self._layouts[0].match(written) and self._layouts[1].match(grads)
+        else:
+            are_alike = list(map(_form, [*written, *grads])) == self._forms
+        return are_alike and list(map(self._address, written)) == self._addresses
 
     def _columns(self, operands: Operands) -> list[list[Tensor]]:
         """The parameters, then each of their state tensors."""
@@ -94,9 +104,9 @@ class NativeRunner(Runner[Operands]):
     def _written(self, operands: Operands) -> list[Tensor]:
         return list(itertools.chain.from_iterable(self._columns(operands)))
 
-    def _describe(self, operands: Operands) -> list[object]:
-        written = self._written(operands)
-        return [list(map(_form, [*written, *operands.grads])), list(map(self._address, written))]
+    def _rows(self, operands: Operands) -> list[list[Tensor]]:
+        """For each member: the parameter, its state tensors and its gradient."""
+        return list(map(list, zip(*self._columns(operands), operands.grads, strict=True)))
 
 
 def obstacle_to_lists(batch: Batch) -> str | None:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch, GlobalNumbers, Member, Step
 from xla_optim.ir.graph import Total
-from xla_optim.ir.primitives import Op
 
 PartialTotals = list[tuple[Total, Tensor]]
 _Bound = TypeVar("_Bound")
@@ -48,10 +47,6 @@ class Backend(abc.ABC):
     """One way to run programs."""
 
     name: ClassVar[str]
-    primitives: ClassVar[frozenset[Op]]
-    """Those that it spells itself."""
-    declines: ClassVar[frozenset[Op]] = frozenset()
-    """Those for which it takes no program. It expands the rest."""
 
     @abc.abstractmethod
     def obstacle(self, batch: Batch) -> str | None:

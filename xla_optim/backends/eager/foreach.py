@@ -10,11 +10,18 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Operands, Step
 from xla_optim.backends.eager.joined import Joined
-from xla_optim.backends.eager.listing import Instruction, Listing, Merged, decisions, listing
+from xla_optim.backends.eager.listing import (
+    Instruction,
+    Listing,
+    Merged,
+    decisions,
+    execute,
+    listing,
+)
 from xla_optim.backends.native import NativeRunner, obstacle_to_lists
 from xla_optim.backends.protocol import Backend, Runner
 from xla_optim.backends.scalars import Values, for_member
-from xla_optim.compat.tensors import Layouts, as_real, element_index
+from xla_optim.compat.tensors import as_real, element_index
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Node
 from xla_optim.ir.primitives import PRODUCTS, SHAPED, Op
@@ -31,7 +38,6 @@ _ON_LISTS = _UNARY | _BINARY | {Op.LERP, Op.CONST}
 
 class ForeachBackend(Backend):
     name = "foreach"
-    primitives = interpreter.TORCH_PRIMITIVES
 
     def obstacle(self, batch: Batch) -> str | None:
         return obstacle_to_lists(batch)
@@ -44,8 +50,8 @@ class ForeachBackend(Backend):
 
 class Piece(NamedTuple):
     place: int  # The member that it is all or part of.
-    tensors: list[Tensor]  # The gradient, the parameter, then the state.
-    offset: int
+    tensors: list[Tensor]  # The parameter first.
+    offset: int  # Where it starts among the member's elements.
 
 
 def chunks(pieces: Iterable[Piece], device: torch.device, *, split: bool) -> Iterator[list[Piece]]:
@@ -72,28 +78,21 @@ def chunks(pieces: Iterable[Piece], device: torch.device, *, split: bool) -> Ite
 
 class ForeachRunner(NativeRunner):
     def __init__(self, batch: Batch, step: Step) -> None:
+        is_dense = batch.traits.dense and batch.traits.state_follows and not batch.dtype.is_complex
+        self.walks_memory = batch.program.elementwise and is_dense
         super().__init__(batch, step)
-        can_join = batch.program.elementwise and batch.traits.dense and batch.traits.state_follows
-        self._joined = Joined(batch) if can_join and not batch.dtype.is_complex else None
-        operands = step.operands(batch)
-        self._layouts = self._joined and Layouts([*self._written(operands), *operands.grads])
-
-    def _fits(self, operands: Operands) -> bool:
-        return super()._fits(operands) and (
-            not self._layouts or self._layouts.match([*self._written(operands), *operands.grads])
-        )
+        self._joined = Joined(batch) if self.walks_memory else None
 
     def _launch(self, operands: Operands, values: Values) -> None:
-        program = self._program
-        rows = list(zip(operands.grads, *self._columns(operands), strict=True))
-        for places in self._alike(values):
-            pieces = [Piece(i, list(rows[i]), 0) for i in places]
-            if self._batch.dtype.is_complex:
-                pieces = [Piece(p.place, list(map(as_real, p.tensors)), 0) for p in pieces]
-            for chunk in chunks(pieces, self._batch.device, split=program.elementwise):
+        rows = self._rows(operands)
+        if self._batch.dtype.is_complex:
+            rows = [list(map(as_real, row)) for row in rows]
+        for places in self._with_equal_coefficients(values):
+            pieces = [Piece(place, rows[place], 0) for place in places]
+            for chunk in chunks(pieces, self._batch.device, split=self._program.elementwise):
                 self._update(chunk, values)
 
-    def _alike(self, values: Values) -> Iterable[Iterable[int]]:
+    def _with_equal_coefficients(self, values: Values) -> Iterable[Iterable[int]]:
         """The members, grouped so that each host coefficient is one Python number."""
         found = (values[node] for node in self._program.update.coefficients)
         vectors = [value.tolist() for value in found if isinstance(value, np.ndarray)]
@@ -106,8 +105,8 @@ class ForeachRunner(NativeRunner):
 
     def _update(self, chunk: list[Piece], values: Values) -> None:
         program, phase, members = self._program, self._program.update, self._batch.members
-        grads, *targets = map(list, zip(*(piece.tensors for piece in chunk), strict=True))
-        columns = [targets[0], grads, *targets[1:]]
+        columns = list(map(list, zip(*(piece.tensors for piece in chunk), strict=True)))
+        targets = columns[: len(phase.outputs)]
         coefficients = [
             [values[node][piece.place] for piece in chunk]
             if isinstance(values[node], Tensor) and values[node].ndim
@@ -116,18 +115,15 @@ class ForeachRunner(NativeRunner):
         ]
         code = listing(program, phase, decisions(coefficients), merge=True)
         firsts = [members[piece.place].first_index + piece.offset for piece in chunk]
-        joined = None
-        if chunk[1:] and _goes_one_by_one(code, columns, coefficients, program.dtype):
-            joined = self._joined
-        index = None
+        gains = chunk[1:] and _goes_one_by_one(code, columns, coefficients, program.dtype)
+        joined, index = self._joined if gains else None, None
         if joined:
             columns, coefficients = joined.inputs(columns, coefficients)
             index = [joined.index([x.place for x in chunk], firsts)] if phase.uses_index else None
         elif phase.uses_index:
-            index = list(map(element_index, grads, firsts))
+            index = list(map(element_index, columns[-1], firsts))
         inputs = [_as_dtype(column, program.dtype) for column in columns]
-        results = _Machine(inputs, [index, *coefficients], program.dtype).run(code)
-        targets += [grads] if program.writes_grad else []
+        results = _ListOps(inputs, [index, *coefficients], program.dtype).run(code)
         if joined:
             for target, result in zip(targets, results, strict=True):
                 joined.scatter(result[0], target)
@@ -159,74 +155,65 @@ def _as_dtype(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return tensors if tensors[0].dtype is dtype else [t.to(dtype) for t in tensors]
 
 
-class _Machine:
-    """Registers hold a list with one tensor for each piece, or one number for them all."""
+class _ListOps:
+    """Applies each instruction to all of a chunk's pieces, in as few launches as it can.
+
+    A register holds a list with one tensor for each piece, or one number for them all.
+    """
 
     def __init__(self, inputs: list[list[Tensor]], others: list[Any], dtype: torch.dtype) -> None:
         self._registers: list[Any] = [*inputs, *others]
         self._params, self._dtype = inputs[0], dtype
-        self._writable = set(range(len(inputs))) - {1}  # Never the gradients.
+        self._read_only = range(len(inputs) - 1, len(self._registers))  # Gradients and `others`.
         self._narrow: set[int] = set()  # A chain of 16-bit products is widened only at its end.
 
     def run(self, code: Listing) -> list[list[Tensor]]:
-        registers = self._registers
-        for instruction in code.instructions:
-            node, args, _ = instruction
-            if node.op in PRODUCTS or (node.op is Op.PERMUTE and args[0] in self._narrow):
-                self._narrow.add(len(registers))
-            else:
-                self._widen(args)
-            result = self._stacked(instruction) or self._foreach(instruction)
-            if result is None:
-                result = self._one_by_one(instruction)
-            self._writable.add(len(registers))
-            registers.append(result)
-            for register in instruction.dead:
-                registers[register] = None
+        execute(code, self._registers, self._apply)
         self._widen(code.outputs)
-        return [registers[register] for register in code.outputs]
+        return [self._registers[register] for register in code.outputs]
+
+    def _apply(self, instruction: Instruction) -> Any:
+        node, args, _ = instruction
+        if node.op is Op.CONST:
+            return node.attr
+        if node.op in PRODUCTS or (node.op is Op.PERMUTE and args[0] in self._narrow):
+            self._narrow.add(len(self._registers))
+        else:
+            self._widen(args)
+        values = [self._registers[i] for i in args]
+        return (
+            self._stacked(node, values)
+            or self._foreach(instruction, values)
+            or self._one_by_one(node, values)
+        )
 
     def _widen(self, registers: Iterable[int]) -> None:
         for register in self._narrow.intersection(registers):
             self._registers[register] = _as_dtype(self._registers[register], self._dtype)
             self._narrow.remove(register)
 
-    def _stacked(self, instruction: Instruction) -> list[Tensor] | None:
+    def _stacked(self, node: Node, values: list[Any]) -> list[Tensor] | None:
         """An op on one number for each piece, such as its norm, as one op on a vector."""
-        node, args, _ = instruction
-        values = [self._registers[i] for i in args]
-        if (
-            len(self._params) < 4
-            or node.op in SHAPED
-            or node.op is Op.FULL
-            or isinstance(node.attr, Merged)
-        ):
+        is_special = node.op in SHAPED or node.op is Op.FULL or isinstance(node.attr, Merged)
+        if is_special or len(self._params) < 4 or list not in map(type, values):
             return None
-        if any(n.dims != () for n in (node, *node.args)) or list not in map(type, values):
+        if any(n.dims != () for n in (node, *node.args)):
             return None
         stacked = [torch.stack(v) if isinstance(v, list) else v for v in values]
         return list(interpreter.on_torch(node, stacked, self._params[0], self._dtype).unbind())
 
-    def _foreach(self, instruction: Instruction) -> Any:
+    def _foreach(self, instruction: Instruction, values: list[Any]) -> Any:
         """One call for the whole list, in place where the first argument is not needed again."""
-        node, args, _ = instruction
-        op, values = node.op, [self._registers[i] for i in args]
+        node, op, name = instruction.node, instruction.node.op, instruction.node.op.name.lower()
         if op is Op.NORM and node.attr is None:
             return list(torch._foreach_norm(values[0]))
         if node.kind is not Kind.FLOAT or not values:
             return None
-        order = list(range(len(args)))
-        merged, name = isinstance(node.attr, Merged), op.name.lower()
-        if (
-            op in _COMMUTATIVE
-            and not merged
-            and (
-                not isinstance(values[0], list)
-                or (self._reusable(instruction, 1) and not self._reusable(instruction, 0))
-            )
-        ):
-            order.reverse()
-        first, *rest = (values[i] for i in order)
+        merged = isinstance(node.attr, Merged)
+        # The first argument has to be a list, and is best one that may be overwritten.
+        swap = op in _COMMUTATIVE and not merged and not self._reusable(instruction, 0)
+        swap = swap and (not isinstance(values[0], list) or self._reusable(instruction, 1))
+        first, *rest = reversed(values) if swap else values
         options = {}
         if not isinstance(first, list):
             return None
@@ -238,10 +225,12 @@ class _Machine:
                 rest[-1] = [rest[-1]] * len(first)  # As a bare tensor it would be read back.
         elif op not in _UNARY:
             return None
-        if self._reusable(instruction, order[0]):
+        if self._reusable(instruction, int(swap)):
             getattr(torch, f"_foreach_{name}_")(first, *rest, **options)
             return first
-        if op in (Op.SUB, Op.DIV) and not merged and self._reusable_on_cpu(instruction, 1):
+        # On CPU `_foreach_` ops are loops anyway, and fresh memory costs more than the op.
+        is_loop = self._params[0].is_cpu and op in (Op.SUB, Op.DIV) and not merged
+        if is_loop and self._reusable(instruction, 1):
             for a, b in zip(first, rest[0], strict=True):
                 getattr(torch, name)(a, b, out=b)
             return rest[0]
@@ -252,24 +241,17 @@ class _Machine:
         return all(isinstance(values[i], list) and node.args[i].dims == node.dims for i in (0, 1))
 
     def _reusable(self, instruction: Instruction, position: int) -> bool:
+        """Whether the result may overwrite this argument."""
         node, args, dead = instruction
         register = args[position]
         return (
             register in dead
-            and register in self._writable
+            and register not in self._read_only
             and isinstance(self._registers[register], list)
             and node.args[position].dims == node.dims
         )
 
-    def _reusable_on_cpu(self, instruction: Instruction, position: int) -> bool:
-        """There `_foreach_` ops are loops anyway, and fresh memory costs more than the op."""
-        return self._params[0].is_cpu and self._reusable(instruction, position)
-
-    def _one_by_one(self, instruction: Instruction) -> Any:
-        node, args, _ = instruction
-        if node.op is Op.CONST:
-            return node.attr
-        values = [self._registers[i] for i in args]
+    def _one_by_one(self, node: Node, values: list[Any]) -> list[Tensor]:
         rows = [
             [v[i] if isinstance(v, list) else v for v in values] for i in range(len(self._params))
         ]

@@ -22,7 +22,7 @@ class Joined:
     def inputs(
         columns: list[list[Tensor]], coefficients: list[Any]
     ) -> tuple[list[list[Tensor]], list[Any]]:
-        """Each as a list of one tensor. A number for each piece is repeated for its elements."""
+        """Joins each column. A number for each piece is repeated for that piece's elements."""
         sizes = list(map(Tensor.numel, columns[0]))
         return [[torch.cat(list(map(_flat, column)))] for column in columns], [
             [torch.cat(list(map(Tensor.expand, x, sizes)))] if isinstance(x, list) else x

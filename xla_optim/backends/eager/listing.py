@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +32,9 @@ class Instruction(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """Registers hold the inputs, the index, the coefficients, then each instruction's result."""
+    """The registers hold the parameter, its state, its gradient, the elements' index and the
+    coefficients, and then each instruction's result. An update's outputs are in the same order.
+    """
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
@@ -40,7 +42,7 @@ class Listing(NamedTuple):
 
 
 def decisions(coefficients: Sequence[Any]) -> tuple[bool | None, ...]:
-    """The conditions that the host has already settled."""
+    """For each coefficient, its value if it is a condition that the host knows, or else None."""
     return tuple([value if isinstance(value, bool) else None for value in coefficients])
 
 
@@ -49,7 +51,8 @@ def listing(
     program: Program, phase: Phase, decided: tuple[bool | None, ...], *, merge: bool
 ) -> Listing:
     """Leaves out the branches not taken. With `merge`, uses ops like addcmul to save passes."""
-    registers = [*program.inputs, program.index, *phase.coefficients]
+    tensors = [program.param, *program.tensors.values(), program.grad]
+    registers = [*tensors, program.index, *phase.coefficients]
     given, known = set(registers), dict(zip(phase.coefficients, decided, strict=False))
     new = passes.rewrite(phase.outputs, passes.take_branches(known), given)
     outputs = [new[node] for node in phase.outputs]
@@ -71,7 +74,15 @@ def listing(
     return Listing(instructions, tuple(number[node] for node in outputs), shares)
 
 
-def run_listing(
+def execute(code: Listing, registers: list[Any], apply: Callable[[Instruction], Any]) -> None:
+    """Appends each instruction's result to the registers, and frees those that are done with."""
+    for instruction in code.instructions:
+        registers.append(apply(instruction))
+        for register in instruction.dead:
+            registers[register] = None
+
+
+def outputs_for_member(
     program: Program,
     phase: Phase,
     inputs: Sequence[Tensor],
@@ -94,16 +105,17 @@ def compute(
     first_index: int | None,
     coefficients: Sequence[Any],
 ) -> list[Tensor]:
-    """Results that share no memory with the inputs. torch.compile can trace this."""
+    """One parameter's outputs, which share no memory with the inputs. Dynamo can trace this."""
     # Autograd saves the inputs, so under differentiable=True they must not be overwritten.
     copy = torch.is_grad_enabled()
     registers: list[Any] = [as_real(x).to(dtype, copy=copy) for x in inputs]
     param = registers[0]
     registers += [None if first_index is None else element_index(param, first_index), *coefficients]
-    for node, args, dead in code.instructions:
-        registers.append(interpreter.on_torch(node, [registers[i] for i in args], param, dtype))
-        for register in dead:
-            registers[register] = None
+
+    def apply(x: Instruction) -> Any:
+        return interpreter.on_torch(x.node, [registers[i] for i in x.args], param, dtype)
+
+    execute(code, registers, apply)
     return [
         registers[i].clone() if shares else registers[i]
         for i, shares in zip(code.outputs, code.shares_memory, strict=True)

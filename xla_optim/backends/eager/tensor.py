@@ -1,13 +1,13 @@
 """One parameter at a time with plain torch ops: right for any device, subclass or autograd mode."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Operands, Step
-from xla_optim.backends.eager.compiled import CompiledRunner
-from xla_optim.backends.eager.listing import run_listing
+from xla_optim.backends.eager.listing import Listing, compute, listing, outputs_for_member
 from xla_optim.backends.native import NativeRunner
 from xla_optim.backends.protocol import Backend, Runner
 from xla_optim.backends.scalars import Values
@@ -19,7 +19,6 @@ _KEEP_IDLE_ROWS = {"Skip", "Unscale", "Clip", "Maximize", "Rounding", "Precision
 
 class TensorBackend(Backend):
     name = "tensor"
-    primitives = interpreter.TORCH_PRIMITIVES
 
     def obstacle(self, batch: Batch) -> str | None:
         return None
@@ -27,38 +26,75 @@ class TensorBackend(Backend):
     def runners(
         self, batches: Sequence[Batch], step: Step, *, compiling: bool
     ) -> list[Runner[Operands]]:
-        def is_traced(batch: Batch) -> bool:
-            return compiling and not (
-                batch.traits.sparse or batch.program.options.get("differentiable")
-            )
+        return [TensorRunner(batch, step, compiling=compiling) for batch in batches]
 
-        return [(CompiledRunner if is_traced(b) else TensorRunner)(b, step) for b in batches]
+
+class Work(NamedTuple):
+    """The tensor part of one batch's update, which torch.compile turns into a graph.
+
+    Every number that can change is in `table`, so Dynamo guards none of them.
+    """
+
+    code: Listing
+    dtype: torch.dtype
+    coefficient_dtypes: tuple[torch.dtype, ...]
+    tensors: list[list[Tensor]]  # For each member: the parameter, its state and its gradient.
+    first_indices: list[int | None]
+    table: Tensor
+
+
+def finish(works: list[Work]) -> None:
+    """The function that Dynamo traces."""
+    with torch.no_grad():
+        for work in works:
+            for place, tensors in enumerate(work.tensors):
+                coefficients = [
+                    work.table[place, column].to(dtype)
+                    for column, dtype in enumerate(work.coefficient_dtypes)
+                ]
+                first_index = work.first_indices[place]
+                _write(tensors, compute(work.code, work.dtype, tensors, first_index, coefficients))
+
+
+def _write(tensors: list[Tensor], results: list[Tensor]) -> None:
+    """The gradient comes last, and has a result only if the program overwrites it."""
+    for place, result in enumerate(results):
+        as_real(tensors[place]).copy_(result)
 
 
 class TensorRunner(NativeRunner):
-    def _launch(self, operands: Operands, values: Values) -> None:
-        columns, grads = self._columns(operands), operands.grads
-        for place, member in enumerate(self._batch.members):
-            targets, grad = [column[place] for column in columns], grads[place]
+    def __init__(self, batch: Batch, step: Step, *, compiling: bool) -> None:
+        super().__init__(batch, step)
+        self._is_traced = compiling and not (batch.traits.sparse or self.differentiable)
+
+    def _launch(self, operands: Operands, values: Values) -> Work | None:
+        program, phase, members = self._program, self._program.update, self._batch.members
+        rows = self._rows(operands)
+        if self._is_traced:
+            code = listing(program, phase, (), merge=False)
+            dtypes = (interpreter.torch_dtype(x.kind, program.dtype) for x in phase.coefficients)
+            firsts = [member.first_index if phase.uses_index else None for member in members]
+            table = self._scalars.table(values)
+            return Work(code, program.dtype, tuple(dtypes), rows, firsts, table)
+        for place, (member, (*targets, grad)) in enumerate(zip(members, rows, strict=True)):
             if grad.is_sparse and self._zeros_change_nothing(operands, member.group):
                 merged = grad.coalesce()
-                rows = tuple(merged.indices())
-                touched = [target[rows] for target in targets]
-                self._update(touched, merged.values(), values, place)
+                indices = tuple(merged.indices())
+                touched = [target[indices] for target in targets]
+                self._update([*touched, merged.values()], values, place)
                 for target, new in zip(targets, touched, strict=True):
-                    target[rows] = new
+                    target[indices] = new
             else:
                 merged = grad if grad.layout is torch.strided else grad.to_dense()
-                self._update(targets, merged, values, place)
-            if self._program.writes_grad and merged is not grad:
+                self._update([*targets, merged], values, place)
+            if program.writes_grad and merged is not grad:
                 grad.copy_(merged if merged.is_sparse else merged.sparse_mask(grad.coalesce()))
+        return None
 
-    def _update(self, targets: list[Tensor], grad: Tensor, values: Values, place: int) -> None:
-        program, inputs = self._program, [targets[0], grad, *targets[1:]]
-        member = self._batch.members[place]
-        results = run_listing(program, program.update, inputs, values, place, member)
-        for target, result in zip([*targets, grad], results, strict=False):
-            as_real(target).copy_(result)
+    def _update(self, tensors: list[Tensor], values: Values, place: int) -> None:
+        program, member = self._program, self._batch.members[place]
+        results = outputs_for_member(program, program.update, tensors, values, place, member)
+        _write(tensors, results)
 
     def _zeros_change_nothing(self, operands: Operands, group: int) -> bool:
         options = settings.fill(self._program.structure, operands.numbers[group])

@@ -15,7 +15,6 @@ from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import has_own_kernel
 from xla_optim.ir import settings
 from xla_optim.ir.graph import Level, Value
-from xla_optim.ir.primitives import COMPUTED
 from xla_optim.ir.program import Program
 
 Options = Mapping[str, Any]
@@ -88,8 +87,6 @@ def _kernel(program: Program) -> _Kernel | None:
 
 class AtenBackend(Backend):
     name = "aten"
-    primitives = frozenset()
-    declines = COMPUTED  # It knows rules, not graphs.
 
     def obstacle(self, batch: Batch) -> str | None:
         program, device, dtype = batch.program, batch.device, batch.dtype

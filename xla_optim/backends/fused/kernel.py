@@ -17,7 +17,6 @@ from xla_optim.backends.native import element_orders
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner
 from xla_optim.backends.scalars import ScalarStage, Values
 from xla_optim.compat.tensors import as_real
-from xla_optim.ir.primitives import PRODUCTS, Op
 
 LAUNCHERS: dict[str, type[cpp_kernel.Launcher | triton_kernel.Launcher]] = {
     "cpu": cpp_kernel.Launcher,
@@ -28,8 +27,6 @@ NO_TRITON = "Triton is not installed"
 
 class KernelBackend(Backend):
     name = "kernel"
-    primitives = frozenset(cpp_source.SPELLING.keys() & triton_source.SPELLING.keys())
-    declines = PRODUCTS | {Op.PERMUTE, Op.SEED}  # Seeds are among the coefficients.
 
     def obstacle(self, batch: Batch) -> str | None:
         device = batch.device.type

@@ -13,7 +13,7 @@ from torch import Tensor
 from xla_optim.backends.batch import Batch, GlobalNumbers, Member, Operands, Step
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner, commit_whole
 from xla_optim.backends.scalars import HostStage, Values, device_number
-from xla_optim.backends.xla import computation, lowering, packs, state, tuning
+from xla_optim.backends.xla import computation, packs, state, tuning
 from xla_optim.backends.xla.computation import Blueprint, MemberRefs, Part, Ref, scalar_nodes
 from xla_optim.compat import xla_runtime, xla_writes
 from xla_optim.compat.xla_builder import Computation
@@ -27,7 +27,6 @@ MAX_PARAMS = 2048
 
 class XlaBackend(Backend):
     name = "xla"
-    primitives = lowering.PRIMITIVES
 
     def obstacle(self, batch: Batch) -> str | None:
         if batch.device.type != "xla":

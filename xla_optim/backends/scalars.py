@@ -3,7 +3,6 @@
 Each value is one number while the parameters agree on it, and otherwise a vector.
 """
 
-import collections
 import ctypes
 import itertools
 import operator
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch, GlobalNumbers, Operands
 from xla_optim.backends.platforms import platform_of
+from xla_optim.compat.tensors import call_each
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Level, Node, schedule
 from xla_optim.ir.primitives import Op
@@ -62,8 +62,7 @@ class HostColumn:
         numbers = value.tolist() if is_vector else itertools.repeat(float(value))
         is_full = self._is_counter and (value.max() if is_vector else value) >= FLOAT32_COUNTS_TO
         if self._cells and not is_full:
-            writes = map(setattr, self._cells, itertools.repeat("value"), numbers)
-            collections.deque(writes, maxlen=0)
+            call_each(setattr, self._cells, itertools.repeat("value"), numbers)
             return
         for entry, number in zip(entries, numbers, strict=False):
             if is_full and entry.dtype in (torch.float32, torch.int32):

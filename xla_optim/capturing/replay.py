@@ -55,7 +55,7 @@ def replay(recording: Recording, *inputs: Tensor) -> Sequence[Any]:
 
 def _write_back(recording: Recording, inputs: Sequence[Tensor], values: list[Tensor]) -> None:
     targets = [inputs[i] for i in recording.written]
-    xla_writes.commit(None, targets, values)
+    xla_writes.replace(targets, values)
     if known := [inputs[i] for i, is_known in recording.written.items() if is_known]:
         torch.autograd.graph.increment_version(known)
 

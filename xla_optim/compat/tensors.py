@@ -1,7 +1,8 @@
 """Small questions about, and views of, torch tensors."""
 
+import collections
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,11 @@ from torch import Tensor
 
 # torch's type stubs lack this attribute, which is several times cheaper than `device.type`.
 is_xla: Callable[[Tensor], bool] = operator.attrgetter("is_xla")
+
+
+def call_each(function: Callable[..., object], *columns: Iterable[Any]) -> None:
+    """A loop that runs in C, which is measurable over hundreds of tensors."""
+    collections.deque(map(function, *columns), maxlen=0)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from xla_optim import config
+from xla_optim.compat.tensors import call_each
 
 TYPE_NAMES = {
     torch.bool: "pred",
@@ -113,8 +114,7 @@ def bindings_read_stale_views() -> bool:
 def current(tensors: list[Tensor]) -> list[Tensor]:
     """Applies edits made through views, which torch_xla's bindings only do from 2.6."""
     if bindings_read_stale_views():
-        for tensor in filter(is_functional, tensors):
-            rebuild_if_stale(tensor)
+        call_each(rebuild_if_stale, filter(is_functional, tensors))
     return tensors
 
 

@@ -52,9 +52,9 @@ class Packer:
         setattr(pack, _RECORD, Record(stand_ins[: len(stacked)]))
         with xla_runtime.lazily():
             rows = [pack[place] for place in range(len(stacked))]
-        xla_writes.outdate_views(pack)
+        xla_writes.commit_to_views(pack)
         for row, stand_in in zip(rows, stand_ins, strict=False):
-            xla_writes.park(row, stand_in)
+            xla_writes.set_bare_tensor(row, stand_in)
         set_uniform(pack, uniform)
         return rows
 

@@ -103,7 +103,7 @@ class XlaRunner(Runner[_Bound]):
         self._columns = [(batch, key) for batch in batches for key in _keys_on_device(batch)]
         operands = {batch: step.operands(batch) for batch in batches}
         self._layout = state.StateLayout(self._entries(operands), len(members))
-        self._first_grad = len(members) + len(self._layout.sources)
+        self._first_grad = len(members) + len(self._layout.writer.addresses)
         refs = self._lay_out(batches)
         self._update = self._call(operands, [(b, b.program.expanded.update) for b in batches], refs)
         measured: dict[int, list[tuple[Batch, Phase]]] = defaultdict(list)
@@ -111,10 +111,10 @@ class XlaRunner(Runner[_Bound]):
             for depth, phase in batch.program.expanded.measures.items():
                 measured[depth] += [] if batch.is_repeat else [(batch, phase)]
         self._measures = {d: self._call(operands, own, refs) for d, own in measured.items() if own}
-        self._writer = xla_writes.ParamList(self.params)
+        self._writer = xla_writes.ParamWriter(self.params)
         self._grad_dtypes = [step.grads[position].dtype for position in self._positions]
-        self._storages = {*self._writer.addresses, *self._layout.addresses}
-        xla_writes.keep_whole(self._storages)
+        self._storages = {*self._writer.addresses, *self._layout.writer.addresses}
+        xla_writes.sync_together(self._storages)
 
     def bind(self, step: Step) -> _Bound | None:
         operands = {batch: step.operands(batch) for batch in self._batches}
@@ -124,7 +124,7 @@ class XlaRunner(Runner[_Bound]):
             found is None
             or [grad.dtype for grad in grads] != self._grad_dtypes
             or not all(share.host.fits(operands[share.batch]) for share in self._update.shares)
-            or not self._writer.unchanged()
+            or not self._writer.fits(self.params)
         ):
             return None
         return _Bound(operands, [*self.params, *found[0], *grads], found[1])
@@ -144,7 +144,11 @@ class XlaRunner(Runner[_Bound]):
 
     def _commit(self, bound: _Bound, prepared: _Prepared, results: list[Tensor]) -> None:
         tensors = bound.tensors
-        xla_writes.commit(self._writer, tensors[len(self.params) : len(results)], results)
+        count, end = len(self.params), self._first_grad
+        self._writer.write(self.params, results[:count])
+        self._layout.writer.write(tensors[count:end], results[count:end])
+        if self._writes_grads:
+            xla_writes.replace(tensors[end:], results[end:])
         for share, values, (_, agree) in zip(
             self._update.shares, prepared.values, prepared.layout, strict=True
         ):
@@ -153,7 +157,7 @@ class XlaRunner(Runner[_Bound]):
                 # Numbers of different groups may have gone into the scalars.
                 packs.set_uniform(tensors[index], agree and not share.host.scalars_vary_by_group)
         for row, stand_in in bound.used_rows:
-            xla_writes.park(row, stand_in)
+            xla_writes.set_bare_tensor(row, stand_in)
 
     def _prepare(self, bound: _Bound, global_numbers: GlobalNumbers, call: _Call) -> _Prepared:
         tensors = bound.tensors
@@ -267,7 +271,9 @@ class XlaRunner(Runner[_Bound]):
         found = []
         for column in zip(*(member.scalars for member in members), strict=True):
             first = column[0].input
-            if {x.input for x in column} != {first} or self._layout.sizes.get(first) != len(column):
+            if {x.input for x in column} != {first} or self._layout.rows_in_pack.get(first) != len(
+                column
+            ):
                 return None
             found.append(first)
         return tuple(found)

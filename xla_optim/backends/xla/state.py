@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +12,8 @@ from torch import Tensor
 from xla_optim.backends.batch import Batch, Member
 from xla_optim.backends.xla import packs, tuning
 from xla_optim.backends.xla.computation import Ref
-from xla_optim.compat import spmd, xla_runtime
+from xla_optim.compat import spmd, xla_runtime, xla_writes
 from xla_optim.compat.tensors import storage_id
-
-_form = operator.attrgetter("shape", "dtype", "is_xla")
 
 
 def may_pack(batch: Batch, param: Tensor) -> bool:
@@ -69,53 +67,47 @@ def group_by_pack(batch: Batch) -> None:
     batch.members = [x for found in together.values() for _, x in sorted(found, key=by_row)]
 
 
+class FoundState(NamedTuple):
+    tensors: list[Tensor]  # The entries that are not packed, and then the packs.
+    used_rows: list[tuple[Tensor, Tensor]]  # Rows that need their stand-ins back, with those.
+
+
 class StateLayout:
     """Which device tensors hold a list of state entries. It keeps none of them alive."""
 
     def __init__(self, entries: list[Tensor], first_input: int) -> None:
-        self.addresses = list(map(storage_id, entries))
-        self.refs: list[Ref] = []
-        # For each device tensor, an entry that leads to it, and whether that entry is a row.
-        self.sources: list[tuple[int, bool]] = []
-        self.sizes: dict[int, int] = {}  # Of the packs, by input.
-        self._is_row: list[bool] = []
-        self._stand_ins: list[Tensor] = []
-        self._places: list[int] = []
-        inputs: dict[int, int] = {}
-        for number, entry in enumerate(entries):
-            row = packs.row_of(entry)
-            index = inputs.setdefault(id(row.pack if row else entry), first_input + len(inputs))
-            if len(inputs) > len(self.sources):
-                self.sources.append((number, row is not None))
-            self.refs.append(Ref(index, row.place if row else None))
-            self._is_row.append(row is not None)
-            if row:
-                self._stand_ins.append(packs.record(row.pack).stand_ins[row.place])
-                self.sizes[index] = len(packs.record(row.pack).stand_ins)
-                self._places.append(row.place)
-        self._is_whole = [not is_row for is_row in self._is_row]
-        self._forms = list(map(_form, itertools.compress(entries, self._is_whole)))
+        found = list(map(packs.row_of, entries))
+        rows = [row for row in found if row]
+        self._is_row = [row is not None for row in found]
+        self._is_whole = [row is None for row in found]
+        self._row_addresses = [storage_id(row.pack) for row in rows]
+        self._places = [row.place for row in rows]
+        self._stand_ins = [packs.record(row.pack).stand_ins[row.place] for row in rows]
+        # For each pack, the number of a row that leads to it.
+        self._row_of_pack = {address: number for number, address in enumerate(self._row_addresses)}
+        own_packs = [rows[number].pack for number in self._row_of_pack.values()]
+        whole = list(itertools.compress(entries, self._is_whole))
+        self.writer = xla_writes.StateWriter([*whole, *own_packs])
+        input_of = dict(zip(self._row_of_pack, itertools.count(first_input + len(whole))))
+        whole_inputs = itertools.count(first_input)
+        self.refs = [
+            Ref(input_of[storage_id(row.pack)], row.place) if row else Ref(next(whole_inputs))
+            for row in found
+        ]
+        self.rows_in_pack = {input_of[storage_id(pack)]: len(pack) for pack in own_packs}
 
-    def find(self, entries: list[Tensor]) -> tuple[list[Any], list[tuple[Tensor, Tensor]]] | None:
-        """The device tensors, and the rows that have been used since the last step, with their
-        stand-ins. None if the entries are no longer laid out like this.
-        """
-        if list(map(storage_id, entries)) != self.addresses:
-            return None
-        if list(map(_form, itertools.compress(entries, self._is_whole))) != self._forms:
-            return None
+    def find(self, entries: list[Tensor]) -> FoundState | None:
+        """Returns None if the entries are no longer laid out like this."""
         rows = list(itertools.compress(entries, self._is_row))
-        changed = map(operator.is_not, map(xla_runtime.unwrap, rows), self._stand_ins)
-        used = []
-        for number in itertools.compress(itertools.count(), changed):
+        if list(map(storage_id, rows)) != self._row_addresses:
+            return None
+        is_used = map(operator.is_not, map(xla_runtime.unwrap, rows), self._stand_ins)
+        used_rows = []
+        for number in itertools.compress(itertools.count(), is_used):
             row = packs.row_of(rows[number])
             if row is None or row.place != self._places[number]:
                 return None
-            used.append((rows[number], self._stand_ins[number]))
-        tensors = []
-        for number, is_row in self.sources:
-            tensor = entries[number]._base if is_row else entries[number]
-            if tensor is None or storage_id(tensor) != self.addresses[number]:
-                return None
-            tensors.append(tensor)
-        return tensors, used
+            used_rows.append((rows[number], self._stand_ins[number]))
+        tensors: list[Any] = list(itertools.compress(entries, self._is_whole))
+        tensors += [rows[number]._base for number in self._row_of_pack.values()]
+        return FoundState(tensors, used_rows) if self.writer.fits(tensors) else None

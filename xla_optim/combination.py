@@ -42,6 +42,13 @@ def combine(
                     f"The {entry.label} of optimizer {number} is also in optimizer "
                     f"{owners[id(entry.param)]}, so it would be updated twice"
                 )
+    recipes = [member._xla_optim_stepper.recipe for member in members]
+    adapting = [type(recipe.rule) for recipe in recipes if recipe.optimizer_scalars()]
+    if len(set(adapting)) < len(adapting):
+        raise ValueError(
+            "Two of the optimizers run one rule that keeps state for the whole optimizer, and "
+            "would mix their sums. Give all of their groups to one optimizer."
+        )
     groups = [group for member in members for group in member.param_groups]
     given = {
         "max_grad_norm": max_grad_norm,

@@ -22,11 +22,12 @@ from xla_optim.compat import step_hooks
 from xla_optim.rule import Rule
 from xla_optim.state import checkpoint, counts, placement, weights
 from xla_optim.state.shared import Shared
-from xla_optim.step import loading
+from xla_optim.step import group_scalars, loading
 from xla_optim.step.family import family_of
 from xla_optim.step.groups import Recipe, entries
 from xla_optim.step.stepper import Stepper
-from xla_optim.transforms import average
+from xla_optim.transforms import TRANSFORMS, average
+from xla_optim.transforms.base import Transform
 from xla_optim.transforms.clip import GRAD_NORM
 from xla_optim.transforms.skip import FOUND_INF, SKIPPED_STEPS
 from xla_optim.transforms.unscale import GRAD_SCALE
@@ -69,6 +70,7 @@ class Optimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
     profile_hook_step: Any = staticmethod(step_hooks.with_hooks)
     _xla_optim_stepper: Stepper
+    _xla_optim_transforms: ClassVar[tuple[type[Transform], ...]] = TRANSFORMS
     # For a class that stands in for another: that class, and the keys of groups that are not ours.
     _xla_optim_replaces: ClassVar[type | None] = None
     _xla_optim_hidden: ClassVar[frozenset[str]] = frozenset()
@@ -81,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
         rule = _rule_of(self)
         merged = options.merge(type(self).__name__, defaults, keywords, rule.extra_options)
         asked = frozenset(name for name in options.OPT_IN if options.is_set(keywords, name))
-        recipe = Recipe(type(self).__name__, rule, merged, asked)
+        recipe = Recipe(type(self).__name__, rule, self._xla_optim_transforms, merged, asked)
         recipe.rule.check_options(merged)
         self._xla_optim_stepper = _new_stepper(self, recipe)
         _past_torchs_class(self).__init__(params, merged)
@@ -160,6 +162,7 @@ class Optimizer(torch.optim.Optimizer):
             first, new = _without_hidden(self, [self.param_groups[0], param_group])
             _stepper(self).recipe.check_group(new, len(self.param_groups) - 1)
             options.check_agreement([first, new])
+            group_scalars.complete(_stepper(self).recipe, param_group, self.param_groups[0])
         except Exception:
             self.param_groups.pop()
             raise
@@ -240,10 +243,17 @@ class Optimizer(torch.optim.Optimizer):
         is_bare = len(plain) == len(state)
         defaults = _defaults_of(self)
         asked = frozenset(own.pop("asked", defaults.keys() & options.OPT_IN if is_bare else ()))
-        stepper = _new_stepper(self, Recipe(type(self).__name__, _rule_of(self), defaults, asked))
+        recipe = Recipe(
+            type(self).__name__, _rule_of(self), self._xla_optim_transforms, defaults, asked
+        )
+        stepper = _new_stepper(self, recipe)
         stepper.restart(Shared(**own))
         for saved in () if self._xla_optim_hidden else (self.defaults, *self.param_groups):
-            stepper.recipe.migrate(saved)
+            recipe.migrate(saved)
+        for group in self.param_groups:
+            recipe.rule.repair_group(
+                group, list(filter(None, map(self.state.get, group["params"])))
+            )
         if (skipped := state.get("_skipped")) is not None:  # Format 1.
             stepper.shared.counters[SKIPPED_STEPS] = skipped
         self._xla_optim_stepper = stepper
@@ -326,11 +336,15 @@ def _update(optimizer: Optimizer, found_inf: Tensor | None, *, compiling: bool) 
         ):
             value = getattr(optimizer, name)
             given[name] = None if options.same(value, 0) else value  # 0 without any gradient.
-    facts = {name: tensor for name, tensor in given.items() if tensor is not None}
+    global_numbers = {name: tensor for name, tensor in given.items() if tensor is not None}
     if family := family_of(optimizer):
         family.before_step()
-    groups = groups_of(optimizer)
-    return _stepper(optimizer).step(groups, optimizer.state, facts, compiling=compiling)
+    stepper = _stepper(optimizer)
+    bound = stepper.bind(groups_of(optimizer), optimizer.state, global_numbers, compiling=compiling)
+    outcome = stepper.run(bound, global_numbers)
+    for index, key, value in outcome.group_updates:
+        optimizer.param_groups[index][key] = value
+    return outcome.deferred
 
 
 def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -340,7 +354,9 @@ def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         for param, key in zip(group["params"], saved["params"], strict=True):
             if key in state:
                 state[key] = platform_of(param.device).for_saving(state[key], param)
-    optimizer._xla_optim_stepper.shared.save(groups_of(optimizer), saved_groups)
+    stepper = optimizer._xla_optim_stepper
+    stepper.shared.save(groups_of(optimizer), saved_groups)
+    group_scalars.as_numbers(stepper.recipes(saved_groups), saved_groups)
 
 
 def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, Any]:

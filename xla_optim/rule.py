@@ -69,6 +69,17 @@ class Rule:
         """A parameter's state before its first step: tensors, floats and integer counters."""
         return {}
 
+    def init_group(self, options: Mapping[str, Any]) -> Mapping[str, float]:
+        """Numbers that the parameters of a group share, before the first step.
+
+        They are entries of the group, and `update` gets and returns them with the other state.
+        """
+        return {}
+
+    def init_optimizer(self, options: Mapping[str, Any]) -> Mapping[str, float]:
+        """The same for numbers that all parameters share. Each group shows a copy."""
+        return {}
+
     def update(
         self, param: Value, grad: Value, state: State, hyper: Hyper
     ) -> tuple[Value, NewState]:
@@ -87,6 +98,9 @@ class Rule:
     def sparse_update(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
         """How a sparse gradient is applied: to its own rows, as a dense one, or not at all."""
         return None
+
+    def repair_group(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        """Mend a saved group and the states of its parameters, in place, before they are loaded."""
 
     def repair(self, state: dict[str, Any], expected: Mapping[str, object]) -> None:
         """Add or remove entries of a state that is valid for torch but not for `update`."""

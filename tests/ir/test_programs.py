@@ -24,7 +24,7 @@ def test_clipping_and_skipping_share_one_measuring_phase():
         xla_optim.LAMB(make_params([(2, 3)]), max_grad_norm=1, skip_nonfinite=True)
     )
     assert [[total.name for total in phase.totals] for phase in program.phases] == [
-        ["raw_norm"],
+        ["NORM of gradients"],
         [],
     ]
     assert program.measures[0].outputs == (program.grad,)

@@ -151,6 +151,57 @@ def test_schedule_free_modes(device):
     torch.testing.assert_close(weights(started(ours)), before, rtol=0, atol=0)
 
 
+def test_schedule_free_counts_for_each_group_as_its_authors_do(device):
+    def run(kind, where):
+        params, rates = make_params(cases.SHAPES, where), []
+        optimizer = started(kind([{"params": params[:2]}, {"params": params[2:]}], warmup_steps=6))
+
+        def log():
+            rates.append([group["scheduled_lr"] for group in optimizer.param_groups])
+
+        log()
+        # One parameter comes late, and so does the whole second group.
+        train(optimizer, 8, missing=lambda step: (0, 2, 3, 4) if step < 4 else (), after=log)
+        keys = ("k", "weight_sum", "lr_max")
+        return weights(optimizer), rates, [[g[x] for x in keys] for g in optimizer.param_groups]
+
+    expected = run(peer(*SCHEDULE_FREE[1:]), "cpu")
+    torch.testing.assert_close(run(xla_optim.AdamWScheduleFree, device), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_schedule_free_resumes_exactly_from_eval_mode(device, dtype):
+    def build():
+        return xla_optim.AdamWScheduleFree(make_params(cases.SHAPES, device, dtype), lr=0.1)
+
+    first, second = train(started(build()), 5), build()
+    first.eval()
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    with torch.no_grad():
+        for param, value in zip(params_of(second), weights(first), strict=True):
+            param.copy_(value)
+    unbroken = weights(train(started(build()), 7))
+    for optimizer in (first, second):
+        resumed = weights(train(started(optimizer), 2, start=5))
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+        assert set(optimizer.state[params_of(optimizer)[0]]) == {"step", "z", "exp_avg_sq"}
+
+
+def test_schedule_free_takes_old_counters_from_the_parameter_that_went_furthest():
+    ours = xla_optim.AdamWScheduleFree(make_params([(2,), (2,)]))
+    saved = ours.state_dict()
+    saved["state"] = {
+        index: {"z": torch.ones(2), "exp_avg_sq": torch.ones(2)}
+        | {"step": torch.tensor(step), "weight_sum": torch.tensor(step / 4), "lr_max": 0.5}
+        for index, step in enumerate([1.0, 6.0])
+    }
+    saved["param_groups"][0].update(k=1, weight_sum=0.25, lr_max=0.5)
+    ours.load_state_dict(saved)
+    assert [ours.param_groups[0][key] for key in ("k", "weight_sum", "lr_max")] == [6, 1.5, 0.5]
+    assert set(ours.state[params_of(ours)[1]]) == {"step", "z", "exp_avg_sq"}
+    assert "weight_sum" in saved["state"][0]
+
+
 def test_a_tiny_t5_moves_over_in_mid_run(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.T5Config(

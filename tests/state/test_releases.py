@@ -46,7 +46,8 @@ def test_pickled_optimizer_opens_whole_and_continues(device, saved):
     assert {param.device.type for param in params} == {device}
     assert int(optimizer.skipped_steps) == saved["skipped_steps"]
     for index, entry in saved["saved"]["state"].items():
-        live = {key: optimizer.state[params[index]][key].cpu() for key in entry}
+        own = optimizer.param_groups[0] | optimizer.state[params[index]]
+        live = {key: torch.as_tensor(own[key], dtype=x.dtype).cpu() for key, x in entry.items()}
         torch.testing.assert_close(live, entry, rtol=0, atol=0, check_dtype=False)
     assert_same(optimizer, saved["saved"], rtol=0, atol=0)
     for group, old in zip(optimizer.state_dict()["param_groups"], saved["groups"], strict=True):

@@ -8,8 +8,6 @@ import torch
 
 
 def state_dtype(key, param):
-    if key in AdamWScheduleFree.NUMBERS:
-        return torch.float64
     return torch.float32 if key == "step" else param.dtype
 
 
@@ -41,7 +39,7 @@ class _Reference(torch.optim.Optimizer):
 class _Published(_Reference):
     """Steps with the authors' class, and keeps the state under our names, as tensors.
 
-    Each parameter has an optimizer of its own, since ours count for each parameter. Where the
+    Each parameter has an optimizer of its own, which starts from the values in its group. Where the
     package is not installed, `update` stands in.
     """
 
@@ -63,13 +61,10 @@ class _Published(_Reference):
         (options,) = theirs.param_groups
         options.update({key: group[key] for key in self.given(group)})
         getattr(theirs, "train", lambda: None)()
-        homes = {key: (options, name) for key, name in self.IN_GROUP.items()}
-        for key, value in state.items():
-            home, name = homes.get(key, (theirs.state[weight], key))
-            home[name] = value.item() if key == "step" or key in homes else value
+        step = int(state.get("step", 0))
+        theirs.state[weight].update(state | {"step": step} if state else {})
         theirs.step()
-        state.update(theirs.state[weight])
-        state.update({key: options[name] for key, name in self.IN_GROUP.items()})
+        state.update(theirs.state[weight], step=step + 1)
         for key, value in state.items():
             state[key] = torch.as_tensor(value, dtype=state_dtype(key, param))
 
@@ -79,7 +74,7 @@ class _Published(_Reference):
 
 
 class TransformersAdafactor(_Published):
-    SOURCE, IN_GROUP = ("transformers.optimization", "Adafactor"), {}
+    SOURCE = ("transformers.optimization", "Adafactor")
     DEFAULTS = {  # noqa: RUF012
         "lr": None,
         "eps": (1e-30, 1e-3),
@@ -119,9 +114,10 @@ class TransformersAdafactor(_Published):
 
 class AdamWScheduleFree(_Published):
     SOURCE = ("schedulefree", "AdamWScheduleFree")
-    NUMBERS = ("weight_sum", "lr_max")  # Python floats there. On a device, ours are float32.
-    IN_GROUP = {"step": "k", "weight_sum": "weight_sum", "lr_max": "lr_max"}  # noqa: RUF012
     DEFAULTS = {  # noqa: RUF012
+        "k": 0,
+        "weight_sum": 0.0,
+        "lr_max": -1.0,
         "lr": 0.0025,
         "betas": (0.9, 0.999),
         "eps": 1e-8,
@@ -131,13 +127,22 @@ class AdamWScheduleFree(_Published):
         "weight_lr_power": 2.0,
     }
 
+    def step(self):
+        super().step()
+        for group in self.param_groups:
+            group["k"], _, group["lr_max"], _, group["weight_sum"] = self.counters(group)
+
+    def counters(self, group):
+        t = group["k"] + 1
+        lr = float(group["lr"]) * min(1, t / max(1, group["warmup_steps"]))
+        lr_max = max(lr, group["lr_max"])
+        weight = t ** group["r"] * lr_max ** group["weight_lr_power"]
+        return t, lr, lr_max, weight, group["weight_sum"] + weight
+
     def update(self, y, g, state, group):
         (beta1, beta2), z = group["betas"], state.get("z", y)
-        t = state["step"] = state.get("step", 0.0) + 1
-        lr = group["lr"] * min(1, t / max(1, group["warmup_steps"]))
-        state["lr_max"] = max(lr, state.get("lr_max", 0.0))
-        weight = t ** group["r"] * state["lr_max"] ** group["weight_lr_power"]
-        total = state["weight_sum"] = state.get("weight_sum", 0.0) + weight
+        t, lr, _, weight, total = self.counters(group)
+        state["step"] = state.get("step", 0.0) + 1
         v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0.0) + (1 - beta2) * g**2
         u = g / (np.sqrt(v / (1 - beta2**t)) + group["eps"]) + group["weight_decay"] * y
         x = (y - (1 - beta1) * z) / beta1

@@ -22,6 +22,7 @@ from support.training import (
     make_params,
     params_of,
     snapshot,
+    state_with_groups,
     to_device,
     train,
 )
@@ -98,7 +99,8 @@ def check(records, device, *, exact):
         optimizer = getattr(xla_optim, saved["name"])(params, **saved.get("asked", {}))
         optimizer.load_state_dict(copy.deepcopy(saved["state_dict"]))
         reopened = on_cpu(optimizer.state_dict())
-        torch.testing.assert_close(reopened["state"], saved["state_dict"]["state"], rtol=0, atol=0)
+        states = map(state_with_groups, (reopened, saved["state_dict"]))
+        torch.testing.assert_close(*states, rtol=0, atol=0)
         assert reopened["param_groups"][0].items() >= saved["state_dict"]["param_groups"][0].items()
         train(optimizer, 3, start=3)
         if exact:

@@ -12,6 +12,9 @@ import torch
 QUICK_COMPILE = {"XLA_FLAGS": f"--xla_backend_optimization_level=0 {os.getenv('XLA_FLAGS', '')}"}
 
 
+IN_GROUPS = ("weight_sum", "lr_max")
+
+
 def to_device(tensor, device):
     if str(device).startswith("xla"):
         from xla_optim.compat import xla_runtime
@@ -63,9 +66,17 @@ def train(optimizer, steps, *, start=0, via=None, missing=lambda step: (), after
     return optimizer
 
 
+def state_with_groups(state_dict):
+    state = dict(state_dict["state"])
+    for group in state_dict["param_groups"]:
+        shared = {x: torch.tensor(group[x], dtype=torch.float64) for x in IN_GROUPS if x in group}
+        state.update({key: state[key] | shared for key in group["params"] if state.get(key)})
+    return state
+
+
 def snapshot(optimizer):
-    """Parameters and state on the CPU."""
-    state = optimizer.state_dict()["state"]
+    """Parameters and state on the CPU. Each parameter also shows the state of its group."""
+    state = state_with_groups(optimizer.state_dict())
     return {
         "params": [param.detach().cpu().clone() for param in params_of(optimizer)],
         "state": {
@@ -81,8 +92,7 @@ def assert_same(ours, reference, *, rtol=1e-5, atol=1e-6, **how):
     for index, entry in actual["state"].items():
         if "momentum_buffer" in entry and "step" not in expected["state"].get(index, {"step": 0}):
             entry.pop("step", None)  # SGD's own count, under dampening.
-        for key in entry.keys() & getattr(reference, "NUMBERS", ()):
-            entry[key] = entry[key].double()  # The reference has no dtype for these.
+
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, **how)
 
 

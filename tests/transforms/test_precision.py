@@ -212,7 +212,7 @@ def test_noise_does_not_make_a_centered_variance_negative():
 def test_float16_parameters_without_state_need_no_transform():
     optimizer = push(xla_optim.SGD(ones("cpu", dtype=torch.float16), lr=0.5, foreach=True), 1)
     (batch,) = optimizer._xla_optim_stepper.plan.batches
-    assert batch.program.transforms == ()
+    assert batch.program.outline == (False, None, None, None)
 
 
 @over_modes

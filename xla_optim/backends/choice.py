@@ -80,7 +80,8 @@ def _fastest_first(batch: Batch) -> tuple[str, str]:
     SGD, which has no counts, their time for each tensor shows too.
     """
     program = batch.program
-    is_slower = program.measures or "multiplier" in program.hints or not program.scalars
+    is_scaled = program.outline and program.outline.multiplier
+    is_slower = program.measures or is_scaled or not program.scalars
     return ("kernel", "aten") if is_slower and batch.device.type == "cpu" else ("aten", "kernel")
 
 

@@ -1,7 +1,6 @@
 """How tensors are made, moved and read on a kind of device. This is the way of torch's own."""
 
 import contextlib
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,8 +15,9 @@ from xla_optim.compat import checkpoint_planners
 from xla_optim.compat.tensors import as_real, is_plain, storage_id
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Node, schedule
-from xla_optim.ir.primitives import Combine, Op
+from xla_optim.ir.primitives import Combine
 from xla_optim.ir.program import Program
+from xla_optim.ir.settings import Number
 
 Span = tuple[object, int, int]  # The memory that a tensor lies in, and from where to where.
 Axes = tuple[int | None, ...] | None  # Which of the parameter's dimensions each of a state's is.
@@ -132,17 +132,22 @@ class Platform:
         return old.copy_(new)  # In place, for CUDA graphs.
 
     def evaluate(
-        self, outputs: tuple[Node, ...], global_numbers: Mapping[str, Tensor], dtype: torch.dtype
+        self,
+        outputs: tuple[Node, ...],
+        inputs: Mapping[Node, Number],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> list[Tensor]:
-        """Scalar maths on global numbers."""
-        inputs, computed = split_globals(outputs)
-        values: dict[Node, Any] = {
-            node: global_numbers[node.attr]
-            .reshape(())
-            .to(interpreter.torch_dtype(node.kind, dtype))
-            for node in inputs
-        }
-        interpreter.run_on_torch(computed, values, values[inputs[0]], dtype)
+        """Computes numbers that belong to no parameter, such as a group's state."""
+        values: dict[Node, Any] = {}
+        for node, number in inputs.items():
+            kind = interpreter.torch_dtype(node.kind, dtype)
+            if isinstance(number, Tensor):
+                values[node] = number.reshape(()).to(device, kind)
+            else:
+                values[node] = torch.full((), number, dtype=kind, device=device)
+        like = torch.empty((), device=device)
+        interpreter.run_on_torch(schedule(outputs, values), values, like, dtype)
         return [values[node] for node in outputs]
 
     def total(self, combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -155,12 +160,6 @@ class Platform:
         # The squares of finite numbers may overflow float32.
         wide = _join(combine, tensors, torch.float64)
         return torch.where(wide.isinf(), wide, wide.clamp(max=torch.finfo(dtype).max)).to(dtype)
-
-
-@functools.lru_cache(maxsize=256)
-def split_globals(outputs: tuple[Node, ...]) -> tuple[list[Node], list[Node]]:
-    nodes = schedule(outputs)
-    return [n for n in nodes if n.op is Op.GLOBAL], [n for n in nodes if n.op is not Op.GLOBAL]
 
 
 def _join(combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

@@ -170,7 +170,7 @@ class ScalarStage:
         }
         for node in self._numbers:
             number = device_number(node, self._batch, operands, global_numbers)
-            local[node] = number.reshape(()).to(device, dtype)
+            local[node] = number.reshape(()).to(device, interpreter.torch_dtype(node.kind, dtype))
         for key, node in self._columns.items():
             stored = torch.stack(_without_axes(operands.state[key]))
             local[node] = stored.to(interpreter.torch_dtype(node.kind, dtype))

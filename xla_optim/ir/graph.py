@@ -285,3 +285,9 @@ def schedule(outputs: Iterable[Node], known: Container[Node] = ()) -> list[Node]
         elif stack.pop() not in known:
             order[node] = None
     return list(order)
+
+
+def depends_on_parameter(node: Node) -> bool:
+    """Whether it can differ between the parameters of one group. A total cannot."""
+    totals = {x for x in schedule([node]) if x.op is Op.TOTAL}
+    return any(x.op is Op.STATE or x.level is Level.TENSOR for x in schedule([node], totals))

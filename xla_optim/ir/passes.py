@@ -25,13 +25,24 @@ def rewrite(outputs: Iterable[Node], change: Pass, keep: Container[Node] = ()) -
     return new
 
 
-def substitute(output: Node, replacements: Mapping[Node, Node]) -> Node:
-    """Inputs stay as they are."""
-    new = {old: node for old, node in replacements.items() if old.args}
-    for node in schedule([output], new):
+def from_stored_state(param: Node, state: Iterable[Node]) -> Node:
+    """Has a parameter whose update can be skipped read its new state as that is stored.
+
+    Where the update is not skipped the two are equal, and the device computes them only once.
+    """
+    if param.op is not Op.WHERE or param.args[0].level is Level.TENSOR:
+        return param
+    skip, old, updated = param.args
+    kept = (x for x in state if x.op is Op.WHERE and x.args[0] is skip)
+    new = {
+        x.args[2]: x
+        for x in kept
+        if x.args[2].args and x.args[2].level is Level.TENSOR and x.args[2].dims == x.dims
+    }
+    for node in schedule([updated], new):
         args = tuple([new.get(arg, arg) for arg in node.args])
         new[node] = node if args == node.args else dataclasses.replace(node, args=args)
-    return new[output]
+    return dataclasses.replace(param, args=(skip, old, new[updated]))
 
 
 def share_equals() -> Pass:
@@ -96,7 +107,7 @@ def hoist(node: Node) -> Node:
     if node.level is not Level.TENSOR or node.kind is not Kind.FLOAT:
         return node
     if node.op is Op.MUL:
-        factor, x = _factor_of(node)
+        factor, x = factor_of(node)
         return (
             hoist((-factor * Value(x.args[0])).node) if x.op is Op.NEG and x is not node else node
         )
@@ -114,7 +125,7 @@ def hoist(node: Node) -> Node:
     return chosen
 
 
-def _factor_of(node: Node) -> tuple[Operand, Node]:
+def factor_of(node: Node) -> tuple[Operand, Node]:
     """A product as its scalar factor and the rest. Anything else has the factor 1."""
     if node.op is Op.MUL:
         factor, rest = sorted(node.args, key=lambda arg: arg.level)
@@ -124,4 +135,4 @@ def _factor_of(node: Node) -> tuple[Operand, Node]:
 
 
 def _ways_to_factor(node: Node) -> list[tuple[Operand, Node]]:
-    return [(1.0, node), _factor_of(node)]
+    return [(1.0, node), factor_of(node)]

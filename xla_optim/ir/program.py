@@ -10,6 +10,7 @@ import torch
 
 from xla_optim.ir import passes
 from xla_optim.ir.graph import Kind, Level, Node, Total, schedule
+from xla_optim.ir.outline import Outline
 from xla_optim.ir.primitives import COMPOSITE, INPUTS, PRODUCTS, SHAPED, Op
 from xla_optim.ir.settings import Structure
 
@@ -44,26 +45,28 @@ class Phase:
 @dataclass(frozen=True, eq=False)
 class Program:
     rule: Any
-    transforms: tuple[str, ...]
     structure: Structure
     options: dict[str, Any]
     param_dtype: torch.dtype
     dtype: torch.dtype  # Of the arithmetic.
     storage: dict[str, torch.dtype]  # For the state tensors whose dtype an option sets.
     rule_keys: tuple[str, ...]  # The state that is the rule's. A checkpoint may lack the rest.
+    keeps_idle_rows: bool  # Whether its transforms let it run on a sparse gradient's rows alone.
     # Inputs.
     param: Node
     grad: Node
     index: Node
     scalars: dict[str, Node]
     tensors: dict[str, Node]
+    group_scalars: dict[str, Node]  # They follow the options among a group's numbers.
     # Outputs.
     initial: dict[str, Node]
     measures: dict[int, Phase]  # By how many totals each waits for.
     update: Phase
     new_scalars: dict[str, Node]
-    reports: dict[str, Node]  # Results for the whole step, which depend on facts alone.
-    hints: dict[str, Node]  # For hand-written kernels: the gradients' multiplier, and "skip".
+    new_group_scalars: dict[str, Node]
+    reports: dict[str, Node]  # Results for the whole step, which depend on global numbers alone.
+    outline: Outline | None  # For hand-written kernels.
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -105,25 +108,30 @@ class Program:
         return simple.rewritten(passes.hoist).rewritten(passes.share_equals())
 
     def rewritten(self, change: passes.Pass) -> "Program":
-        named = (self.new_scalars, self.reports, self.hints)
+        named = (self.new_scalars, self.new_group_scalars, self.reports)
         roots = [node for phase in self.phases for node in phase.outputs]
-        new = passes.rewrite([*roots, *(node for x in named for node in x.values())], change)
+        roots += [node for nodes in named for node in nodes.values()]
+        outline: tuple[Any, ...] = self.outline or ()
+        new = passes.rewrite([*roots, *(x for x in outline if isinstance(x, Node))], change)
 
         def phase_of(old: Phase) -> Phase:
             return Phase(tuple(map(new.__getitem__, old.outputs)), old.totals)
 
-        new_scalars, reports, hints = ({key: new[x] for key, x in old.items()} for old in named)
+        new_scalars, new_group_scalars, reports = (
+            {key: new[x] for key, x in old.items()} for old in named
+        )
         return dataclasses.replace(
             self,
             measures={depth: phase_of(phase) for depth, phase in self.measures.items()},
             update=phase_of(self.update),
             new_scalars=new_scalars,
+            new_group_scalars=new_group_scalars,
             reports=reports,
-            hints=hints,
+            outline=self.outline and Outline._make(new.get(x, x) for x in outline),
         )
 
     def split_at_totals(self, global_level: Level) -> "Program":
-        """Moves each total into a phase that measures it, and reads it back as a fact."""
+        """Moves each total into a phase that measures it, and reads it back as a global."""
         found: dict[Total, tuple[int, Node]] = {}
         depth_of: dict[Node, int] = {}
 
@@ -136,9 +144,9 @@ class Program:
                 raise ValueError(
                     f"Two different sums over all parameters are named {node.attr[0]!r}"
                 )
-            fact = Node(Op.GLOBAL, (), Kind.FLOAT, global_level, attr=node.attr.name)
-            depth_of[fact] = depth + 1
-            return fact
+            measured = Node(Op.GLOBAL, (), Kind.FLOAT, global_level, attr=node.attr.name)
+            depth_of[measured] = depth + 1
+            return measured
 
         program = self.rewritten(change)
         measures = {}

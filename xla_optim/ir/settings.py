@@ -1,9 +1,8 @@
 """Splits a parameter group's options into structure, which is traced, and run-time numbers."""
 
 import enum
-import itertools
 import numbers
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -62,9 +61,8 @@ def read(options: Mapping[str, Any], static: Container[str]) -> Settings:
     return Settings(tuple(structure), found, places)
 
 
-def symbols(structure: Structure) -> dict[str, Any]:
+def symbols(structure: Structure, places: Iterator[int]) -> dict[str, Any]:
     """The options as a rule sees them. Each number is an input that names its place."""
-    places = itertools.count()
 
     def symbol(marker: Marker) -> Value:
         level = Level.HOST if marker is Marker.HOST else Level.DEVICE

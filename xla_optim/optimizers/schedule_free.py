@@ -22,18 +22,20 @@ from xla_optim.optimizers._common import (
 from xla_optim.rule import Hyper, NewState, Rule, State
 from xla_optim.state import counts, weights
 
-# The authors' package keeps these in the group. Here a skipped step must leave them alone, unread.
-_GROUP_KEYS = {"step": "k", "weight_sum": "weight_sum", "lr_max": "lr_max"}
+# In eval mode, each parameter's state has the weights that training goes on from.
+_TRAINING_WEIGHTS = "train_weights"
+_GROUP_SCALARS = {"k": 0, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0}
 
 
 class ScheduleFreeRule(Rule):
-    wide_state = ("weight_sum", "lr_max")
-
     def init(self, param: Value, hyper: Hyper) -> NewState:
-        return {**counted(param, "z", "exp_avg_sq"), "weight_sum": 0.0, "lr_max": -1.0}
+        return counted(param, "z", "exp_avg_sq")
+
+    def init_group(self, options: Mapping[str, Any]) -> Mapping[str, float]:
+        return _GROUP_SCALARS
 
     def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
-        (beta1, beta2), step = hyper.betas, state["step"] + 1
+        (beta1, beta2), step = hyper.betas, state["k"] + 1
         lr = hyper.lr * ops.where(step <= hyper.warmup_steps, step / hyper.warmup_steps, 1)
         lr_max = ops.maximum(lr, state["lr_max"])
         weight = step**hyper.r * lr_max**hyper.weight_lr_power
@@ -45,8 +47,14 @@ class ScheduleFreeRule(Rule):
         direction = with_l2_penalty(direction, param, hyper)
         z = ops.where(state["step"] == 0, param, state["z"])
         param = param + share * (z - param) + lr * (beta1 * (1 - share) - 1) * direction
-        scalars = {"step": step, "weight_sum": weight_sum, "lr_max": lr_max}
-        return param, {**scalars, "z": z - lr * direction, "exp_avg_sq": exp_avg_sq}
+        own = {"step": state["step"] + 1, "z": z - lr * direction, "exp_avg_sq": exp_avg_sq}
+        return param, {
+            **own,
+            "k": step,
+            "weight_sum": weight_sum,
+            "lr_max": lr_max,
+            "scheduled_lr": lr,
+        }
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         check_non_negative(options, "lr", "eps", "weight_decay", "warmup_steps")
@@ -58,12 +66,32 @@ class ScheduleFreeRule(Rule):
         if not group["train_mode"]:
             raise RuntimeError("AdamWScheduleFree is not in train mode: call its train() first")
 
+    def repair_group(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        """Takes the checkpoints of the authors' package, whose parameters have no count, and of
+        release 0.2.0, in which each has all of the counters.
+        """
+        if old := [state for state in states if "weight_sum" in state]:
+            steps = counts.read([state["step"] for state in old])
+            if max(steps) >= group.get("k", 0):
+                furthest = old[steps.index(max(steps))]
+                weight_sum, lr_max = counts.read([furthest["weight_sum"], furthest["lr_max"]])
+                group.update(k=int(max(steps)), weight_sum=weight_sum, lr_max=lr_max)
+                group["scheduled_lr"] = max(lr_max, 0.0)
+            for state in old:
+                del state["weight_sum"], state["lr_max"]
+        for key, value in () if states else _GROUP_SCALARS.items():
+            group.setdefault(key, value)
+        for state in states:
+            if "z" in state:
+                state.setdefault("step", group.get("k"))
+
 
 class AdamWScheduleFree(Optimizer):
     """AdamW that needs no schedule. Call `train()` before training, and `eval()` before evaluating
     or saving: the parameters hold the average only then.
 
-    `z` starts at `p`, and the other running values at 0. Step `t` computes::
+    `z` starts at `p`, and the other running values at 0. Each group counts its steps, and
+    shows the last `rate` as `group["scheduled_lr"]`. Step `t` computes::
 
         rate = lr * t / warmup_steps if t <= warmup_steps else lr
         lr_max = max(lr_max, rate)
@@ -119,13 +147,6 @@ class AdamWScheduleFree(Optimizer):
         """Gives the parameters the average."""
         _switch(self, to_training=False)
 
-    def state_dict(self) -> dict[str, Any]:
-        return _with_group_keys(super().state_dict())
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(_with_own_scalars(state_dict))
-        vars(self).pop("_xla_optim_training_weights", None)
-
 
 @torch.no_grad()
 def _switch(optimizer: Optimizer, *, to_training: bool) -> None:
@@ -147,47 +168,21 @@ def _switch(optimizer: Optimizer, *, to_training: bool) -> None:
         return (start.to(wide) + weight * (z - start)).to(param.dtype)
 
     # Going there and back rounds, so weights that were left alone get their old values exactly.
-    kept: dict[Tensor, Tensor] = vars(optimizer).pop("_xla_optim_training_weights", {})
+
     if to_training:
         values = [moved(param, param, 1 - found[param]) for param in params]
         for place, param in enumerate(params):
-            if param in kept:
-                is_same = moved(param, kept[param], 1 - 1 / found[param]) == param
-                values[place] = torch.where(is_same, kept[param], values[place])
+            if (kept := state[param].get(_TRAINING_WEIGHTS)) is not None:
+                kept = kept.to(param.device, param.dtype)
+                is_same = moved(param, kept, 1 - 1 / found[param]) == param
+                values[place] = torch.where(is_same, kept, values[place])
     else:
-        kept = dict(zip(params, weights.copies(params), strict=True))
+        for param, copy in zip(params, weights.copies(params), strict=True):
+            state[param][_TRAINING_WEIGHTS] = copy
         values = [moved(param, param, 1 - 1 / found[param]) for param in params]
-        vars(optimizer)["_xla_optim_training_weights"] = kept
+
     weights.assign(params, values)
     for group in groups:
         group["train_mode"] = to_training
-
-
-def _with_group_keys(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """What the authors' optimizer needs to load it."""
-    for group in state_dict["param_groups"]:
-        own = (state_dict["state"].get(key, {}) for key in group["params"])
-        first = next(
-            (x for x in own if "step" in x), {"step": 0, "weight_sum": 0.0, "lr_max": -1.0}
-        )
-        step, weight_sum, lr_max = counts.read([first[key] for key in _GROUP_KEYS])
-        group.update(
-            k=int(step), weight_sum=weight_sum, lr_max=lr_max, scheduled_lr=max(lr_max, 0.0)
-        )
-    return state_dict
-
-
-def _with_own_scalars(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Where the authors' optimizer has been stepping, its groups know better."""
-    if not state_dict.keys() >= {"state", "param_groups"}:
-        return state_dict
-    state, groups = dict(state_dict["state"]), []
-    for group in state_dict["param_groups"]:
-        started = [key for key in group["params"] if state.get(key)]
-        (step,) = counts.read([state[started[0]].get("step")]) if started else [None]
-        if "k" in group and step != group["k"]:
-            scalars = {ours: group[theirs] for ours, theirs in _GROUP_KEYS.items()}
-            state.update({key: {**state[key], **scalars} for key in started})
-        theirs = (*_GROUP_KEYS.values(), "scheduled_lr")
-        groups.append({name: value for name, value in group.items() if name not in theirs})
-    return {**state_dict, "state": state, "param_groups": groups}
+    for param in params if to_training else ():
+        state[param].pop(_TRAINING_WEIGHTS, None)

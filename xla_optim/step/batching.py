@@ -6,38 +6,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xla_optim import options
 from xla_optim.backends.batch import Batch, Member, Traits
-from xla_optim.backends.platforms import platform_of
+from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.ir.graph import Level
 from xla_optim.ir.program import Program
 from xla_optim.ir.settings import Settings
 from xla_optim.state import validation
 from xla_optim.step import sharing
-from xla_optim.step.groups import Entry, Groups, Recipe
-from xla_optim.step.tracing import Globals, Request, trace
+from xla_optim.step.group_scalars import GroupScalars, kinds
+from xla_optim.step.groups import Entry, Groups, Recipe, asks_for_device_scalars
+from xla_optim.step.tracing import Request, trace
 
 # Lists and tuples cost some back ends time quadratic in their length.
 MAX_MEMBERS = 2048
 
 
 class Batcher:
+    """For the chosen parameters, each with its gradient or, outside a step, with None."""
+
     def __init__(
-        self, recipes: Sequence[Recipe], groups: Groups, read: Sequence[Settings], globals: Globals
+        self,
+        recipes: Sequence[Recipe],
+        groups: Groups,
+        read: Sequence[Settings],
+        chosen: Sequence[tuple[Entry, Tensor | None]],
+        given: frozenset[str] = frozenset(),
     ) -> None:
-        self._recipes, self._groups, self._read, self._globals = recipes, groups, read, globals
+        self._recipes, self._groups, self._read, self._chosen = recipes, groups, read, chosen
+        self.device = lead_device(
+            {entry.param.device for entry, _ in chosen} or {torch.device("cpu")}
+        )
+        # The host reads a CPU tensor for nothing, and so can go on keeping the counts.
+        level = Level.HOST if self.device.type == "cpu" else Level.DEVICE
+        self._requests = [
+            Request(x.rule, x.transforms, own.structure, kinds(x, group), given, level)
+            for x, group, own in zip(recipes, groups, read, strict=True)
+        ]
+        self.group_scalars = GroupScalars(recipes, groups, self._requests, self.device)
         self._programs: dict[object, Program] = {}
 
-    def rounds(
-        self,
-        chosen: Sequence[tuple[Entry, Tensor | None]],
-        state: Mapping[Tensor, Any],
-        *,
-        loading: bool = False,
-    ) -> list[list[Batch]]:
-        """Batches for the chosen parameters and their gradients, with checked drafts of the
-        state. Those of one round share no memory.
-        """
+    def rounds(self, state: Mapping[Tensor, Any], *, loading: bool = False) -> list[list[Batch]]:
+        """Batches with checked drafts of the state. Those of one round share no memory."""
+        chosen = self._chosen
         drafts: dict[int, dict[str, Any]] = {}
         members, programs, written = [], [], []
         for entry, grad in chosen:
@@ -68,7 +78,8 @@ class Batcher:
             seen.add(id(param))
             # Numbers on a device cannot be gathered on the host, so their group stays alone.
             numbers = self._read[member.group].numbers
-            alone = member.group if any(isinstance(x, Tensor) for x in numbers) else None
+            on_device = any(x.level is Level.DEVICE for x in program.group_scalars.values())
+            alone = member.group if on_device or any(map(torch.is_tensor, numbers)) else None
             key = (
                 turn,
                 alone,
@@ -102,14 +113,12 @@ class Batcher:
                 f"{entry.label} is {param.dtype}"
             )
         platform = platform_of(param.device)
-        fused = options.get(group, "fused") and not (param.is_cpu or param.is_meta)
-        as_in_torch = (options.get(group, "capturable") or fused) and platform.has_graphs
-        on_device = counts_on_device or as_in_torch or options.get(group, "differentiable")
+        on_device = counts_on_device or asks_for_device_scalars(group, param.device)
         dtype = platform.dtype_on_device(param).to_real()
         level = Level.DEVICE if on_device else Level.HOST
-        request = Request(
-            recipe.rule, self._read[entry.group].structure, self._globals, dtype, level
-        )
+        request = self._requests[entry.group]._replace(dtype=dtype, scalar_level=level)
+        if request.group_scalars:
+            request = request._replace(group_level=self.group_scalars.level)
         program = trace(request, tuple(param.shape))
         if param.is_complex():
             if not program.elementwise:

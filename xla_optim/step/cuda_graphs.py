@@ -8,6 +8,7 @@ from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.platforms import platform_of
 from xla_optim.step.plan import Plan
 
+_NOT_CAPTURABLE = "A CUDA graph is capturing {}.step(), which needs capturable=True"
 _STEP_FIRST = (
     "Take one ordinary {}.step() before capturing it in a CUDA graph, and again after changing "
     "its state, its groups or which parameters have gradients"
@@ -26,6 +27,8 @@ class CudaGraphs:
 
     def check(self, owner: str, plan: Plan, counters: Mapping[str, Tensor]) -> None:
         self._check_counts(owner, plan.batches)
+        if plan.group_scalars.are_on_host:
+            raise RuntimeError(_NOT_CAPTURABLE.format(owner))
         if any(x not in counters or counters[x].device != plan.device for x in plan.counters):
             raise RuntimeError(_STEP_FIRST.format(owner))
 
@@ -36,9 +39,7 @@ class CudaGraphs:
             # SGD's count under dampening only tells the first step from the others.
             idle = {"step"} if program.options.get("_uses_dampening") else set()
             if program.scalars.keys() - idle and not program.scalars_on_device:
-                raise RuntimeError(
-                    f"A CUDA graph is capturing {owner}.step(), which needs capturable=True"
-                )
+                raise RuntimeError(_NOT_CAPTURABLE.format(owner))
 
     def check_planning(self, owner: str, batches: Sequence[Batch]) -> None:
         """A replay would make new state again, and a graph cannot hold a copy from the host."""

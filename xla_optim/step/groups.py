@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from xla_optim import options
+from xla_optim.backends.platforms import platform_of
 from xla_optim.rule import Rule
-from xla_optim.transforms.precision import underflows
+from xla_optim.transforms.base import Transform
+from xla_optim.transforms.storage import underflows
 
 Groups: TypeAlias = Sequence[dict[str, Any]]
 
@@ -34,12 +36,20 @@ def entries(groups: Groups) -> Iterator[Entry]:
             position += 1
 
 
+def asks_for_device_scalars(group: Mapping[str, Any], device: torch.device) -> bool:
+    """Whether torch would keep this group's counts on the device."""
+    fused = options.get(group, "fused") and device.type not in ("cpu", "meta")
+    for_graphs = (options.get(group, "capturable") or fused) and platform_of(device).has_graphs
+    return bool(for_graphs or options.get(group, "differentiable"))
+
+
 @dataclass(eq=False)
 class Recipe:
     """What an optimizer's constructor has settled: the rule, and the options that it knows."""
 
     owner: str
     rule: Rule
+    transforms: tuple[type[Transform], ...]
     defaults: Mapping[str, Any]
     asked: frozenset[str] = frozenset()  # Those of `options.OPT_IN` that it turned on.
     _warned: set[str] = field(default_factory=set)
@@ -57,6 +67,14 @@ class Recipe:
         for key, advice in self.rule.foreign_options.items():
             if key in group and key not in self.defaults:
                 self.warn_once(f"{self.owner} ignores {key!r} in a parameter group. {advice}")
+
+    def initial_scalars(self, group: Mapping[str, Any]) -> dict[str, float]:
+        """The state that the rule keeps in the group, for that group or for the whole optimizer."""
+        known = {**self.rule.extra_options, **self.defaults, **group}
+        return {**self.rule.init_group(known), **self.rule.init_optimizer(known)}
+
+    def optimizer_scalars(self) -> tuple[str, ...]:
+        return tuple(self.rule.init_optimizer({**self.rule.extra_options, **self.defaults}))
 
     def migrate(self, saved: dict[str, Any]) -> None:
         """Mends a stored group, or stored defaults, that earlier releases took and this refuses."""

@@ -12,6 +12,7 @@ from xla_optim.backends.batch import Batch
 from xla_optim.rule import Rule
 from xla_optim.state import checkpoint, shared
 from xla_optim.state.placement import States, store
+from xla_optim.step import group_scalars
 from xla_optim.step.groups import Groups, Recipe, entries
 from xla_optim.step.stepper import Stepper
 
@@ -31,8 +32,11 @@ def load(
     saved_groups, recipes = state_dict["param_groups"], stepper.recipes(groups)
     if len(saved_groups) != len(groups):
         raise ValueError("loaded state dict has a different number of parameter groups")
+    states = {
+        key: dict(x) if isinstance(x, Mapping) else x for key, x in state_dict["state"].items()
+    }
     merged = [
-        _merge(recipe, own, saved, index)
+        _merge(recipe, own, saved, states, index)
         for index, (recipe, own, saved) in enumerate(
             zip(recipes, groups, saved_groups, strict=True)
         )
@@ -41,14 +45,18 @@ def load(
     # A stepper of its own, so that a refusal leaves no trace in the one in use.
     trial = copy.copy(stepper)
     trial.restart(shared.Shared.load(saved_groups))
-    state = _state(trial, groups, merged, current, state_dict["state"])
+    state = _state(trial, groups, merged, current, states)
     _warn_of_overrides(recipes, groups, merged)
     trial.shared.note_counts(merged)
     return Loaded(merged, state, trial.shared)
 
 
 def _merge(
-    recipe: Recipe, own: dict[str, Any], saved: Mapping[str, Any], index: int
+    recipe: Recipe,
+    own: dict[str, Any],
+    saved: Mapping[str, Any],
+    states: Mapping[Any, Any],
+    index: int,
 ) -> dict[str, Any]:
     """The checkpoint's group, completed from the optimizer's own and checked."""
     if len(saved["params"]) != len(own["params"]):
@@ -65,6 +73,10 @@ def _merge(
     ignored = (*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own))
     merged = known | {name: value for name, value in saved.items() if name not in ignored}
     recipe.migrate(merged)
+    started = [x for x in map(states.get, saved["params"]) if x and isinstance(x, dict)]
+    recipe.rule.repair_group(merged, started)
+
+    group_scalars.check(recipe, merged, index)
     recipe.check_group({**merged, "params": own["params"]}, index)
     # The constructor's checks, which torch applies to neither groups nor schedulers.
     values = {**recipe.defaults, **merged}
@@ -121,7 +133,7 @@ def _state(
                 f"The state of {entry.label} is {type(own).__name__}, not a dictionary"
             )
         # A lazy parameter has no shape to check yet, and keeps this until the first step.
-        state[entry.param] = dict(own)
+        state[entry.param] = own
     batches, read = stepper.batches(groups, state, lambda p: bool(state.get(p)), loading=True)
     checkpoint.check_state(batches)
     with torch.inference_mode(False):

@@ -14,15 +14,18 @@ from xla_optim.backends.choice import BACKENDS
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.backends.protocol import Runner
 from xla_optim.compat.tensors import lacks_memory
-from xla_optim.ir.graph import Node, Total
+from xla_optim.ir.graph import Node, Total, schedule
 from xla_optim.ir.primitives import Op
 from xla_optim.state.shared import COUNTERS
 from xla_optim.step import kernel_trial
+from xla_optim.step.group_scalars import GroupScalars, Updates
+from xla_optim.step.groups import Groups
 
 
 class Outcome(NamedTuple):
     global_numbers: dict[str, Tensor]  # Those that were given, and the totals.
     reports: dict[str, Tensor]
+    group_updates: Updates
     deferred: list[Any]  # Work that is left for Dynamo.
 
 
@@ -37,7 +40,17 @@ class BoundStep(NamedTuple):
 class Plan:
     """The runners for placed batches, in the order in which they run."""
 
-    def __init__(self, rounds: Sequence[Sequence[Batch]], step: Step, *, compiling: bool) -> None:
+    def __init__(
+        self,
+        rounds: Sequence[Sequence[Batch]],
+        group_scalars: GroupScalars,
+        step: Step,
+        groups: Groups,
+        *,
+        compiling: bool,
+    ) -> None:
+        self.group_scalars = group_scalars
+        step = step._replace(numbers=group_scalars.bind(groups, step.numbers) or ())
         self.batches = [batch for batches in rounds for batch in batches]
         for batch in self.batches:
             _check_memory(batch, step)
@@ -59,13 +72,17 @@ class Plan:
         self._dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
         # All programs report the same.
         self._reports: dict[str, Node] = programs[0].expanded.reports if programs else {}
+        self._report_inputs = [x for x in schedule(self._reports.values()) if x.op is Op.GLOBAL]
         self.counters = [name for name in self._reports if name in COUNTERS]
 
-    def bind(self, step: Step) -> BoundStep | None:
+    def bind(self, step: Step, groups: Groups) -> BoundStep | None:
         """None if the step's tensors are not those that it was made for. It changes nothing."""
         try:
+            if (numbers := self.group_scalars.bind(groups, step.numbers)) is None:
+                return None
+            step = Step(step.grads, step.states, numbers)
             shares = tuple([runner.bind(step) for runner in self.runners])
-        except (KeyError, TypeError, AttributeError, RuntimeError):
+        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError):
             return None  # An entry is gone, or is no ordinary tensor. Planning will say which.
         return BoundStep(self, step, shares) if all(shares) else None
 
@@ -87,7 +104,8 @@ class Plan:
                 with torch.enable_grad() if runner.differentiable else contextlib.nullcontext():
                     if work := runner.update(share, numbers):
                         deferred.append(work)
-        return Outcome(numbers, reports, deferred)
+            updates = self.group_scalars.advance(bound.step.numbers, numbers)
+        return Outcome(numbers, reports, updates, deferred)
 
     def _here(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device:
@@ -107,9 +125,25 @@ class Plan:
     def _report(self, numbers: GlobalNumbers) -> dict[str, Tensor]:
         reports = {name: numbers[n.attr] for name, n in self._reports.items() if n.op is Op.GLOBAL}
         if computed := {name: n for name, n in self._reports.items() if name not in reports}:
-            values = self._platform.evaluate(tuple(computed.values()), numbers, self._dtype)
+            inputs = {node: numbers[node.attr] for node in self._report_inputs}
+            values = self._platform.evaluate(
+                tuple(computed.values()), inputs, self.device, self._dtype
+            )
             reports.update(zip(computed, values, strict=True))
         return reports
+
+
+def check_totals(batches: Sequence[Batch]) -> None:
+    """A total is complete after one phase, so all programs must measure it in the same one."""
+    depths: dict[Total, int] = {}
+    for program in {batch.program for batch in batches}:
+        for depth, phase in program.measures.items():
+            for total in phase.totals:
+                if depths.setdefault(total, depth) != depth:
+                    raise ValueError(
+                        f"The {total.name} over all parameters waits for other sums in some "
+                        "groups, and not in others"
+                    )
 
 
 def _check_memory(batch: Batch, step: Step) -> None:

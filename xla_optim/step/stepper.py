@@ -12,19 +12,17 @@ from torch import Tensor
 from xla_optim import config, options
 from xla_optim.backends import choice
 from xla_optim.backends.batch import Batch, Step
-from xla_optim.backends.platforms import PLATFORMS, lead_device, platform_of
-from xla_optim.ir.graph import Level
+from xla_optim.backends.platforms import PLATFORMS, platform_of
 from xla_optim.ir.settings import Settings
 from xla_optim.state import counts, weights
 from xla_optim.state.placement import States, store
 from xla_optim.state.shared import Shared
-from xla_optim.step import shards
+from xla_optim.step import group_scalars, shards
 from xla_optim.step.batching import Batcher
 from xla_optim.step.cuda_graphs import CudaGraphs
 from xla_optim.step.group_reader import GroupReader
-from xla_optim.step.groups import Entry, Groups, Recipe, entries
-from xla_optim.step.plan import BoundStep, Plan
-from xla_optim.step.tracing import Globals
+from xla_optim.step.groups import Groups, Recipe, entries
+from xla_optim.step.plan import BoundStep, Outcome, Plan, check_totals
 
 # For gradients that come and go in a pattern.
 KEPT_PLANS = 8
@@ -63,18 +61,7 @@ class Stepper:
             raise RuntimeError("The groups of a combined optimizer cannot be added or removed")
         return self.members or [self.recipe] * len(groups)
 
-    def step(
-        self,
-        groups: Groups,
-        state: States,
-        given: Mapping[str, Tensor],
-        *,
-        compiling: bool,
-    ) -> list[Any]:
-        """Update the parameters. Under torch.compile, returns the part left for dynamo."""
-        return self.run(self.bind(groups, state, given, compiling=compiling), given)
-
-    def run(self, bound: BoundStep, given: Mapping[str, Tensor]) -> list[Any]:
+    def run(self, bound: BoundStep, given: Mapping[str, Tensor]) -> Outcome:
         plan, counters = bound.plan, self.shared.counters
         if plan.is_captured():
             self._graphs.check(self.recipe.owner, plan, counters)
@@ -89,7 +76,7 @@ class Stepper:
                 counts.widen_on_device(plan.batches, bound.step)
         if plan.is_captured():
             self._graphs.keep(bound.step, plan, outcome)
-        return outcome.deferred
+        return outcome
 
     def _read_params(self, groups: Groups) -> list[Tensor]:
         # `map` and `chain` loop in C, which is a measurable part of the step.
@@ -117,14 +104,10 @@ class Stepper:
         others = [item for item in self._plans if item[1] is not plan]
         # The checks of tensors give another answer in inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
-            bound = plan.bind(step) if plan else None
+            bound = plan.bind(step, groups) if plan else None
         if bound is None:
             self._plans = others
-            rounds = self._place(groups, state, grads, read, frozenset(given), compiling)
-            step = Step(grads, list(map(state.get, params)), numbers)
-            with torch.inference_mode(False):
-                bound = Plan(rounds, step, compiling=compiling).bind(step)
-            assert bound is not None
+            bound = self._plan(groups, state, step, read, frozenset(given), compiling)
         self._plans = [(signature, bound.plan), *others[: KEPT_PLANS - 1]]
         return bound
 
@@ -153,8 +136,7 @@ class Stepper:
             if wanted(entry.param) and not torch.nn.parameter.is_lazy(entry.param)
         ]
         read = self.read(groups)
-        batcher = Batcher(self.recipes(groups), groups, read, _globals(chosen, frozenset()))
-        rounds = batcher.rounds(chosen, state, loading=loading)
+        rounds = Batcher(self.recipes(groups), groups, read, chosen).rounds(state, loading=loading)
         batches = list(itertools.chain.from_iterable(rounds))
         for batch in batches:
             batch.backend, batch.state_sharding = choice.for_state_alone(batch), self.state_sharding
@@ -169,41 +151,42 @@ class Stepper:
             batch.backend, batch.reason = choice.choose(batch, compiling=False)
         return batches
 
-    def _place(
+    def _plan(
         self,
         groups: Groups,
         state: States,
-        grads: Sequence[Any],
+        step: Step,
         read: Sequence[Settings],
         given: frozenset[str],
         compiling: bool,
-    ) -> list[list[Batch]]:
-        """Check everything, and only then complete the state."""
-        recipes, owner = self.recipes(groups), self.recipe.owner
+    ) -> BoundStep:
+        """Checks everything, only then completes the state, and binds the step to a new plan."""
+        recipes, owner, grads = self.recipes(groups), self.recipe.owner, step.grads
         for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
             recipe.check_group(group, index)
+            group_scalars.check(recipe, group, index)
             recipe.rule.check_step({**recipe.defaults, **group})
         for platform in PLATFORMS if self._steps == 0 else ():
             if advice := platform.advice(owner, self._params, grads):
                 self.recipe.warn_once(advice)
         chosen = [(e, grads[e.position]) for e in entries(groups) if grads[e.position] is not None]
-        rounds = Batcher(recipes, groups, read, _globals(chosen, given)).rounds(chosen, state)
+        batcher = Batcher(recipes, groups, read, chosen, given)
+        rounds = batcher.rounds(state)
         batches = list(itertools.chain.from_iterable(rounds))
         for batch in batches:
             batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
             batch.state_sharding = self.state_sharding
         shards.check(owner, self.wrapper, batches, per_shard=self.accepts_shards)
+        check_totals(batches)
         self._graphs.check_planning(owner, batches)
         store(batches, read, state, for_step=True)
-        return rounds
+        step = step._replace(states=list(map(state.get, self._params)))
+        with torch.inference_mode(False):
+            plan = Plan(rounds, batcher.group_scalars, step, groups, compiling=compiling)
+            bound = plan.bind(step, groups)
+        assert bound is not None
+        return bound
 
 
 def _structure(groups: Groups, read: Sequence[Settings]) -> object:
     return [len(x["params"]) for x in groups], [own.structure for own in read], config.backend()
-
-
-def _globals(chosen: Sequence[tuple[Entry, Any]], given: frozenset[str]) -> Globals:
-    """On the CPU the host can read them for nothing, and so keeps the counts."""
-    devices = {entry.param.device for entry, _ in chosen}
-    on_host = not devices or lead_device(devices).type == "cpu"
-    return Globals(given, Level.HOST if on_host else Level.DEVICE)

@@ -9,7 +9,7 @@ from torch import Tensor
 from xla_optim import ops
 from xla_optim.ir.graph import Value, round_to
 from xla_optim.rule import NewState, State
-from xla_optim.transforms.base import Group, Result, Trace, Transform
+from xla_optim.transforms.base import Group, Result, Trace, Transform, with_own_state
 
 AVERAGE, AVERAGED_STEPS = "ema", "ema_step"
 
@@ -35,10 +35,10 @@ class Average(Transform):
         return trace.options["ema_decay"] is not None
 
     def init(self, param: Value) -> NewState:
-        # Not the parameter: its weights may yet be loaded, and on XLA that would be a host read.
+        # The first step copies the weights: they may yet be loaded, and XLA would read them here.
         own: NewState = {AVERAGED_STEPS: 0, AVERAGE: ops.zeros_like(param)}
         self.trace.storage[AVERAGE] = self.trace.dtype
-        return self.with_own_state(self.inner.init(param), own)
+        return with_own_state(self.inner.init(param), own, "ema_decay")
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
         trace, steps = self.trace, state[AVERAGED_STEPS]
@@ -52,7 +52,7 @@ class Average(Transform):
 def averages(
     params: Sequence[Tensor], state: Mapping[Tensor, Any], read: Callable[[list[Any]], list[Any]]
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each parameter that has an average, with it. Any other is its own."""
+    """Pairs each parameter with its average, and leaves out those that have not been stepped."""
     found = [(param, state[param]) for param in params if AVERAGE in state.get(param, ())]
     steps = read([entries.get(AVERAGED_STEPS) for _, entries in found])
     return [(p, own[AVERAGE]) for (p, own), count in zip(found, steps, strict=True) if count]

@@ -1,14 +1,15 @@
 """What a transform is, and what it sees while a program is traced."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import torch
 
-from xla_optim.ir.graph import Kind, Level, Value, leaf
-from xla_optim.ir.primitives import Op
-from xla_optim.rule import NewState, State
+from xla_optim.ir import passes
+from xla_optim.ir.graph import Dims, Kind, Level, Operand, Value, leaf, total
+from xla_optim.ir.primitives import Combine, Op
+from xla_optim.rule import NewState, Rule, State
 
 Group: TypeAlias = Mapping[str, Any]
 Result: TypeAlias = tuple[Value, dict[str, Value]]
@@ -18,34 +19,32 @@ Result: TypeAlias = tuple[Value, dict[str, Value]]
 class Trace:
     """The program in the making, which all transforms share."""
 
+    rule: Rule
+    transforms: tuple[type["Transform"], ...]  # All of the optimizer's, whether they apply or not.
     options: Mapping[str, Any]  # Numbers are values, as a rule sees them.
-    given: frozenset[str]  # The facts that the caller of this step supplies.
+    given: frozenset[str]  # The global numbers that the caller of this step supplies.
     global_level: Level
     param_dtype: torch.dtype
-    raw_grad: Value  # As it is in memory.
-    index: Value
-    effective_dtype: torch.dtype  # The dtype whose training these options follow.
-    state_noise: float = 0.0  # The epsilon of state that is rounded stochastically.
+    index: Value  # Numbers the parameter's elements.
+    training_dtype: torch.dtype  # This and the next are for `Hyper`.
+    state_noise: float = 0.0
+    rule_keys: tuple[str, ...] = ()  # The names under which the rule's own state is stored.
     storage: dict[str, torch.dtype] = field(default_factory=dict)
     reports: dict[str, Value] = field(default_factory=dict)
-    hints: dict[str, Value] = field(default_factory=dict)
-    new_grad: Value | None = None
+    new_grad: Value | None = None  # What to leave in `param.grad`.
+    # A transform asks for noise in `init`. In `update` it can then draw 32 random bits for each
+    # element of a shape, from a stream whose number no other transform uses.
+    needs_noise: bool = False
+    random_bits: Callable[[Dims, int], Value] = field(init=False)
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the arithmetic."""
+        """The dtype of the arithmetic."""
         return torch.promote_types(self.param_dtype, torch.float32)
 
     @property
     def is_narrow(self) -> bool:
         return self.param_dtype is not self.dtype
-
-    @property
-    def state_dtype(self) -> torch.dtype:
-        """Of the rule's tensors. Averages of gradients leave the range of float16 at both ends."""
-        is_wide = self.options["master_weights"] or self.param_dtype is torch.float16
-        asked: torch.dtype | None = self.options["state_dtype"]
-        return asked or (self.dtype if is_wide else self.param_dtype)
 
     def global_number(self, name: str, kind: Kind = Kind.FLOAT) -> Value:
         """A number that is given for this step, or one of the whole optimizer's counters."""
@@ -62,19 +61,29 @@ class Inner(Protocol):
 
 class Transform:
     """A feature that wraps any rule. It owns its options, their checks, its state and its part of
-    the graph.
+    the graph. It knows nothing of its neighbours, and works on the gradient that it is given.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Its options. Those with a boolean default are flags."""
+
     static: ClassVar[tuple[str, ...]] = ()
     """Numeric options that shape the graph."""
+
     whole_optimizer: ClassVar[bool] = False
     """Whether all groups must agree on its options."""
+
     opt_in: ClassVar[bool] = False
     """Whether only the constructor can turn it on, as scripts may use its names in their groups."""
+
     counters: ClassVar[tuple[str, ...]] = ()
-    """State of the whole optimizer. Each is read as a fact, and written as a report."""
+    """State of the whole optimizer. Each is read as a global number, and written as a report."""
+
+    only_scales: ClassVar[bool] = False
+    """Whether all it does to gradients is multiply every one of them by the same number."""
+
+    keeps_idle_rows: ClassVar[bool] = False
+    """Whether it may run on just the rows that a sparse gradient has."""
 
     def __init__(self, inner: Inner, trace: Trace) -> None:
         self.inner, self.trace = inner, trace
@@ -85,28 +94,35 @@ class Transform:
 
     @classmethod
     def applies(cls, trace: Trace) -> bool:
-        raise NotImplementedError
-
-    def is_idle(self) -> bool:
-        """Whether `init` has shown that it changes nothing, so that no back end need decline it."""
-        return False
+        return True
 
     def init(self, param: Value) -> NewState:
         return self.inner.init(param)
 
-    def with_own_state(self, inner: NewState, own: NewState) -> NewState:
-        if taken := [key for key in own if key in inner]:
-            raise ValueError(
-                f"The rule has state named {taken[0]!r}, which {' and '.join(self.defaults)} "
-                "needs for itself. Rename the rule's."
-            )
-        return {**inner, **own}
-
     def update(self, param: Value, grad: Value, state: State) -> Result:
         raise NotImplementedError
 
-    def scaled_gradient(self, factor: Value) -> Value:
-        """The gradient times this and all earlier factors, in one product."""
-        hints = self.trace.hints
-        hints["multiplier"] = hints["multiplier"] * factor if "multiplier" in hints else factor
-        return self.trace.raw_grad * hints["multiplier"]
+    def norm_of_all(self, grad: Value, combine: Combine) -> Value:
+        """The norm of the gradients that this transform is given, over all parameters."""
+        place = self.trace.transforms.index(type(self))
+        if not all(earlier.only_scales for earlier in self.trace.transforms[:place]):
+            return total(f"{combine.name} in transform {place}", combine, grad)
+        # One pass over the gradients in memory then serves every transform that wants a norm.
+        factor, unscaled = passes.factor_of(grad.node)
+        norm = total(f"{combine.name} of gradients", combine, Value(unscaled))
+        return norm * abs(factor) if isinstance(factor, Value) else norm
+
+
+def scaled(grad: Value, factor: Operand) -> Value:
+    """`grad * factor`. Successive factors are joined first, so each element takes one product."""
+    earlier, unscaled = passes.factor_of(grad.node)
+    return grad * factor if unscaled is grad.node else Value(unscaled) * (earlier * factor)
+
+
+def with_own_state(inner: NewState, own: NewState, option: str) -> NewState:
+    if taken := [key for key in own if key in inner]:
+        raise ValueError(
+            f"The rule has state named {taken[0]!r}, which {option} needs for itself. Rename the "
+            "rule's."
+        )
+    return {**inner, **own}

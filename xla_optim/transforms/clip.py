@@ -7,10 +7,10 @@ from typing import ClassVar
 from torch import Tensor
 
 from xla_optim import ops
-from xla_optim.ir.graph import Value, total
+from xla_optim.ir.graph import Value
 from xla_optim.ir.primitives import Combine
 from xla_optim.rule import State
-from xla_optim.transforms.base import Group, Result, Trace, Transform
+from xla_optim.transforms.base import Group, Result, Trace, Transform, scaled
 
 GRAD_NORM = "grad_norm"
 
@@ -20,7 +20,7 @@ _EPSILON = 1e-6  # The one in torch.nn.utils.clip_grad_norm_.
 class Clip(Transform):
     defaults: ClassVar = {"max_grad_norm": None, "grad_norm_type": 2.0}
     static = ("grad_norm_type",)
-    whole_optimizer = True
+    whole_optimizer = only_scales = keeps_idle_rows = True
 
     @classmethod
     def check(cls, group: Group) -> None:
@@ -38,15 +38,13 @@ class Clip(Transform):
         return trace.options["max_grad_norm"] is not None
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
-        trace, norm = self.trace, raw_norm(self.trace)
-        if "unscale" in trace.hints:
-            norm = norm * trace.hints["unscale"]
-        trace.reports[GRAD_NORM], limit = norm, trace.options["max_grad_norm"]
+        norm = self.trace.reports[GRAD_NORM] = self.norm_of_all(grad, norm_kind(self.trace))
+        limit = self.trace.options["max_grad_norm"]
         factor = ops.where(limit == math.inf, 1.0, ops.minimum(limit / (norm + _EPSILON), 1.0))
-        return self.inner.update(param, self.scaled_gradient(factor), state)
+        return self.inner.update(param, scaled(grad, factor), state)
 
 
-def raw_norm(trace: Trace) -> Value:
-    """The norm of all gradients as they are in memory. It is finite exactly if they are."""
+def norm_kind(trace: Trace) -> Combine:
+    """The norm that clipping takes, or else the cheapest. Each is finite if its terms are."""
     is_euclidean = Clip.applies(trace) and trace.options["grad_norm_type"] == 2
-    return total("raw_norm", Combine.NORM if is_euclidean else Combine.LARGEST, trace.raw_grad)
+    return Combine.NORM if is_euclidean else Combine.LARGEST

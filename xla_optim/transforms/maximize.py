@@ -9,6 +9,7 @@ from xla_optim.transforms.base import Result, Trace, Transform
 
 class Maximize(Transform):
     defaults: ClassVar = {"maximize": False}
+    keeps_idle_rows = True
 
     @classmethod
     def applies(cls, trace: Trace) -> bool:

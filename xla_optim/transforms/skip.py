@@ -6,18 +6,17 @@ import operator
 from typing import ClassVar
 
 from xla_optim import ops
-from xla_optim.ir import passes
-from xla_optim.ir.graph import Kind, Value, is_tensor
+from xla_optim.ir.graph import Kind, Value
 from xla_optim.rule import State
 from xla_optim.transforms.base import Result, Trace, Transform
-from xla_optim.transforms.clip import raw_norm
+from xla_optim.transforms.clip import norm_kind
 
 FOUND_INF, SKIPPED_STEPS = "found_inf", "skipped_steps"
 
 
 class Skip(Transform):
     defaults: ClassVar = {"skip_nonfinite": False}
-    whole_optimizer = True
+    whole_optimizer = only_scales = keeps_idle_rows = True
     counters = (SKIPPED_STEPS,)
 
     @classmethod
@@ -27,14 +26,11 @@ class Skip(Transform):
     def update(self, param: Value, grad: Value, state: State) -> Result:
         trace = self.trace
         reasons = [trace.global_number(FOUND_INF) != 0] if FOUND_INF in trace.given else []
-        reasons += [~(raw_norm(trace) < math.inf)] if trace.options["skip_nonfinite"] else []
-        skip = trace.hints["skip"] = functools.reduce(operator.or_, reasons)
-        trace.reports[SKIPPED_STEPS] = trace.global_number(SKIPPED_STEPS, Kind.INT) + ops.where(
-            skip, 1, 0
-        )
+        if trace.options["skip_nonfinite"]:
+            reasons.append(~(self.norm_of_all(grad, norm_kind(trace)) < math.inf))
+        skip = functools.reduce(operator.or_, reasons)
+        skipped = trace.global_number(SKIPPED_STEPS, Kind.INT)
+        trace.reports[SKIPPED_STEPS] = skipped + ops.where(skip, 1, 0)
         new_param, new = self.inner.update(param, grad, state)
         kept = {key: ops.where(skip, state[key], value) for key, value in new.items()}
-        # Where it counts, they are equal. The parameter can then be computed from stored state.
-        stored = {new[key].node: x.node for key, x in kept.items() if is_tensor(new[key])}
-        new_param = Value(passes.substitute(new_param.node, stored))
         return ops.where(skip, param, new_param), kept

@@ -14,8 +14,6 @@ from xla_optim.backends.scalars import Values
 from xla_optim.compat.tensors import as_real
 from xla_optim.ir import interpreter, settings
 
-_KEEP_IDLE_ROWS = {"Skip", "Unscale", "Clip", "Maximize", "Rounding", "Precision"}
-
 
 class TensorBackend(Backend):
     name = "tensor"
@@ -98,6 +96,4 @@ class TensorRunner(NativeRunner):
 
     def _zeros_change_nothing(self, operands: Operands, group: int) -> bool:
         options = settings.fill(self._program.structure, operands.numbers[group])
-        # Others may change a row whose gradient is zero.
-        is_plain_rule = set(self._program.transforms) <= _KEEP_IDLE_ROWS
-        return is_plain_rule and self._program.rule.sparse_update(options) == "rows"
+        return self._program.keeps_idle_rows and self._program.rule.sparse_update(options) == "rows"

@@ -14,7 +14,7 @@ from xla_optim.backends.protocol import Backend, Runner
 from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import has_own_kernel
 from xla_optim.ir import settings
-from xla_optim.ir.graph import Level, Value
+from xla_optim.ir.graph import Level, Node, Value
 from xla_optim.ir.program import Program
 
 Options = Mapping[str, Any]
@@ -67,8 +67,6 @@ class _Kernel(NamedTuple):
     narrow_on_cpu: bool = True
 
 
-# With any other transform, the kernels would compute something else.
-_KNOWN_TRANSFORMS = ("Skip", "Unscale", "Clip", "Maximize")
 _KERNELS = {
     "xla_optim.optimizers.adam.AdamRule": _Kernel(_adam, "_fused_adamw_"),
     # On CPU it leaves most elements of a 16-bit tensor unchanged.
@@ -100,9 +98,9 @@ class AtenBackend(Backend):
             return f"ATen's kernel does not handle {dtype}"
         if batch.traits.grad_dtype is not dtype:
             return f"ATen's kernel takes no {batch.traits.grad_dtype} gradients for {dtype} weights"
-        if unknown := [name for name in program.transforms if name not in _KNOWN_TRANSFORMS]:
-            return f"ATen's kernel does not compute the {unknown[0].lower()} options"
-        if narrow and "multiplier" in program.hints:
+        if program.outline is None or set(program.storage.values()) - {dtype}:
+            return "ATen's kernel computes the bare rule, and the options ask for more"
+        if narrow and program.outline.multiplier:
             return "ATen's kernel would round the scaled gradients"
         if options.get("_uses_dampening"):
             return "ATen's kernel cannot tell each parameter's first dampened step"
@@ -122,9 +120,9 @@ class AtenBackend(Backend):
 class AtenRunner(FusedRunner):
     def __init__(self, batch: Batch, step: Step) -> None:
         program, kernel = batch.program, _kernel(batch.program)
-        assert kernel is not None
-        super().__init__(batch, step, program, list(program.hints.values()))
-        self._call = kernel.call
+        assert kernel is not None and program.outline is not None
+        super().__init__(batch, step, program, [x for x in program.outline if isinstance(x, Node)])
+        self._call, self._outline = kernel.call, program.outline
         if batch.device.type == "cpu":
             survive_forks()
         # The kernels want the new count of each parameter as a float32 tensor of its own.
@@ -144,25 +142,25 @@ class AtenRunner(FusedRunner):
         for group, span in self._spans:
             options = settings.fill(program.structure, operands.numbers[group])
             self._launch_group([column[span] for column in lists], options, values, span.start)
-        if unscale := program.hints.get("unscale"):
+        if unscale := self._outline.written_multiplier:
             torch._foreach_mul_(lists[1], for_member(unscale, values[unscale], 0))
         self._mark_written(operands)
 
     def _launch_group(self, lists: Lists, options: Options, values: Values, place: int) -> None:
         *tensors, steps = lists
-        lr, hints = options["lr"], self._program.hints
+        lr, (negates, factor, _, skip) = options["lr"], self._outline
         common = {
             "lr": lr.reshape(()).to(self._counts) if isinstance(lr, Tensor) else lr,
             "weight_decay": options["weight_decay"],
-            "maximize": bool(options["maximize"]),
+            "maximize": negates,
         }
-        if skip := hints.get("skip"):
+        if skip:
             common["found_inf"] = self._scalars.on_device(skip, values[skip]).float()
-        if "multiplier" not in hints:
+        if factor is None:
             self._call(tensors, steps, options, **common)
             return
         # The kernel's own `grad_scale` would write the clipped gradients back.
-        multiplier = for_member(hints["multiplier"], values[hints["multiplier"]], place)
+        multiplier = for_member(factor, values[factor], place)
         pieces = [Piece(i, list(row), 0) for i, row in enumerate(zip(*tensors, strict=True))]
         for chunk in chunks(pieces, self._batch.device, split=True):
             params, raw, *state = map(list, zip(*(p.tensors for p in chunk), strict=True))

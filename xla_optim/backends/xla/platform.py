@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch
-from xla_optim.backends.platform import WHOLE, Axes, Platform, Span, split_globals
+from xla_optim.backends.platform import WHOLE, Axes, Platform, Span
 from xla_optim.backends.xla import packs, small_programs, state, tuning
 from xla_optim.compat import checkpoint_planners, spmd, spmd_uploads, xla_runtime
 from xla_optim.compat.tensors import is_xla, storage_id
 from xla_optim.ir.graph import Node
 from xla_optim.ir.primitives import Combine
 from xla_optim.ir.program import Program
+from xla_optim.ir.settings import Number
 
 
 class XlaPlatform(Platform):
@@ -174,10 +175,13 @@ class XlaPlatform(Platform):
         return new
 
     def evaluate(
-        self, outputs: tuple[Node, ...], global_numbers: Mapping[str, Tensor], dtype: torch.dtype
+        self,
+        outputs: tuple[Node, ...],
+        inputs: Mapping[Node, Number],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> list[Tensor]:
-        inputs = [global_numbers[node.attr] for node in split_globals(outputs)[0]]
-        return small_programs.evaluate(outputs, inputs, dtype)
+        return small_programs.evaluate(outputs, inputs, device, dtype)
 
     def total(self, combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         return small_programs.total(combine, list(tensors), dtype)

@@ -1,0 +1,205 @@
+"""The state that a rule keeps for a group or for the whole optimizer.
+
+It is stored in the groups. Programs read it as they read options, and the plan advances it once
+in a step. It is Python numbers unless it depends on a value that only the device knows.
+"""
+
+import numbers
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xla_optim.backends.batch import GlobalNumbers
+from xla_optim.backends.platforms import platform_of
+from xla_optim.ir import interpreter
+from xla_optim.ir.graph import Kind, Level, Node, schedule
+from xla_optim.ir.primitives import Op
+from xla_optim.ir.program import Program, arguments_below
+from xla_optim.ir.settings import Number
+from xla_optim.state import counts
+from xla_optim.step.groups import Groups, Recipe, asks_for_device_scalars
+from xla_optim.step.tracing import Request, trace
+
+Numbers = Sequence[Sequence[Number]]  # By group.
+Updates = list[tuple[int, str, Number]]  # A group, a name and the new value.
+
+
+def complete(recipe: Recipe, group: dict[str, Any], first: Mapping[str, Any]) -> None:
+    """Gives a new group its scalars. `first` is the optimizer's first group."""
+    initial = recipe.initial_scalars(group)
+    if taken := [key for key in initial if key in recipe.defaults or key == "params"]:
+        raise ValueError(f"{recipe.owner} has both an option and state named {taken[0]!r}")
+    for key, value in initial.items():
+        group.setdefault(key, value)
+    group.update({key: first[key] for key in recipe.optimizer_scalars()})
+
+
+def check(recipe: Recipe, group: Mapping[str, Any], index: int) -> None:
+    for key in recipe.initial_scalars(group):
+        if key not in group:
+            raise ValueError(f"Group {index} lacks {key!r}, which is state of {recipe.owner}")
+        value = group[key]
+        if not (isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)):
+            raise ValueError(f"{key!r} of group {index} must be one number, not {value!r}")
+
+
+def as_numbers(recipes: Sequence[Recipe], groups: Groups) -> None:
+    """Reads back those that are tensors, as a state dict holds Python numbers."""
+    found = [
+        (group, key, type(initial))
+        for recipe, group in zip(recipes, groups, strict=True)
+        for key, initial in recipe.initial_scalars(group).items()
+        if isinstance(group.get(key), Tensor)
+    ]
+    values = counts.read([group[key] for group, key, _ in found])
+    for (group, key, kind), value in zip(found, values, strict=True):
+        group[key] = int(value) if kind is int else value
+
+
+def kinds(recipe: Recipe, group: Mapping[str, Any]) -> tuple[tuple[str, Kind], ...]:
+    initial = recipe.initial_scalars(group)
+    return tuple((key, Kind.INT if type(x) is int else Kind.FLOAT) for key, x in initial.items())
+
+
+class _Part(NamedTuple):
+    """One group's scalars."""
+
+    group: int
+    inputs: dict[str, Node]
+    homes: list[int]  # For each input, the group whose value counts.
+    outputs: dict[str, Node]  # Of the inputs whose home is this group.
+    on_host: list[Node]  # What the outputs need, in order.
+    for_device: tuple[Node, ...]  # What the device takes to compute them.
+
+
+class GroupScalars:
+    """Those of all groups, under one plan."""
+
+    def __init__(
+        self,
+        recipes: Sequence[Recipe],
+        groups: Groups,
+        requests: Sequence[Request],
+        device: torch.device,
+    ) -> None:
+        self._device, self._platform = device, platform_of(device)
+        found = {i: groups[i] for i, request in enumerate(requests) if request.group_scalars}
+        asked = [group for group in found.values() if asks_for_device_scalars(group, device)]
+        self._in_place = any(not group.get("differentiable") for group in asked)
+        programs = {i: _program(requests[i], group, Level.HOST) for i, group in found.items()}
+        on_device = asked or any(
+            node.level is Level.DEVICE or _is_on_a_device(groups[index].get(key))
+            for index, program in programs.items()
+            for key, node in program.new_group_scalars.items()
+        )
+        self.level = Level.DEVICE if on_device else Level.HOST
+        self._parts: list[_Part] = []
+        self._copies: dict[tuple[int, str], list[int]] = defaultdict(list)
+        self._dtype = torch.float32
+        for index, group in found.items():
+            program = _program(requests[index], group, self.level).expanded
+            self._dtype = torch.promote_types(self._dtype, program.dtype)
+            whole, first = recipes[index].optimizer_scalars(), recipes.index(recipes[index])
+            homes = {key: first if key in whole else index for key in program.group_scalars}
+            for key, home in homes.items():
+                self._copies[home, key].append(index)
+            self._parts.append(_part(index, program, homes))
+
+    @property
+    def are_on_host(self) -> bool:
+        return bool(self._parts) and self.level is Level.HOST
+
+    def bind(self, groups: Groups, options: Numbers) -> Numbers | None:
+        """Each group's options and then its scalars, or None if the scalars have moved."""
+        found: dict[tuple[int, str], Number] = {}
+        result = list(options)
+        for part in self._parts:
+            places = list(zip(part.homes, part.inputs, strict=True))
+            for home, key in places:
+                value = groups[home][key]
+                if self.level is Level.HOST and _is_on_a_device(value):
+                    return None
+                if (home, key) not in found:
+                    found[home, key] = self._placed(value, part.inputs[key].kind)
+            result[part.group] = [*options[part.group], *map(found.__getitem__, places)]
+        return result
+
+    def advance(self, numbers: Numbers, global_numbers: GlobalNumbers) -> Updates:
+        """Their values after this step. Call it last, because it may overwrite the old ones."""
+        new = [
+            (part, key, value)
+            for part in self._parts
+            if part.outputs
+            for key, value in zip(
+                part.outputs, self._evaluate(part, numbers[part.group], global_numbers), strict=True
+            )
+        ]
+        if self._in_place:  # A CUDA graph reads and writes the same tensors on every replay.
+            copies = [value.clone() for _, _, value in new]
+            new = [
+                (part, key, cast(Tensor, numbers[part.group][part.inputs[key].attr]).copy_(value))
+                for (part, key, _), value in zip(new, copies, strict=True)
+            ]
+        return [(i, key, value) for part, key, value in new for i in self._copies[part.group, key]]
+
+    def _placed(self, value: Any, kind: Kind) -> Number:
+        if self.level is Level.HOST:
+            return float(value)
+        if not isinstance(value, Tensor):
+            dtype = torch.int32 if kind is Kind.INT else self._dtype
+            value = torch.tensor(value, dtype=dtype, device="cpu")
+        is_here = value.device == self._device
+        return value if is_here else self._platform.transfer(value, self._device)
+
+    def _evaluate(
+        self, part: _Part, numbers: Sequence[Number], global_numbers: GlobalNumbers
+    ) -> list[Any]:
+        def given(node: Node) -> Any:
+            # A total that no parameter has added to, for lack of gradients, is zero.
+            return (
+                numbers[node.attr] if node.op is Op.NUMBER else global_numbers.get(node.attr, 0.0)
+            )
+
+        values = {x: np.float64(float(given(x))) for x in part.on_host if x.op in _GIVEN}
+        interpreter.on_host([x for x in part.on_host if x.op not in _GIVEN], values)
+        outputs = tuple(part.outputs.values())
+        if self.level is Level.HOST:
+            return [interpreter.as_python(node, values[node]) for node in outputs]
+        inputs = {x: float(values[x]) if x in values else given(x) for x in part.for_device}
+        return self._platform.evaluate(outputs, inputs, self._device, self._dtype)
+
+
+_GIVEN = (Op.NUMBER, Op.GLOBAL)
+
+
+def _program(request: Request, group: Mapping[str, Any], level: Level) -> Program:
+    """Any parameter's program will do, and a group advances even if none has a gradient."""
+    usable = (x for x in group["params"] if not torch.nn.parameter.is_lazy(x))
+    param = next(usable, torch.empty(1, 1, device="meta"))
+    dtype = torch.float64 if param.dtype.to_real() is torch.float64 else torch.float32
+    return trace(request._replace(group_level=level, dtype=dtype), tuple(param.shape))
+
+
+def _part(index: int, program: Program, homes: Mapping[str, int]) -> _Part:
+    outputs = {key: x for key, x in program.new_group_scalars.items() if homes[key] == index}
+    order = schedule(outputs.values())
+    for_device = [*arguments_below(Level.DEVICE, order)]
+    for_device += [x for x in outputs.values() if x.level is Level.HOST]
+    for_device += [x for x in order if x.op in _GIVEN and x.level is Level.DEVICE]
+    on_host = [node for node in order if node.level is Level.HOST]
+    return _Part(
+        index,
+        program.group_scalars,
+        list(homes.values()),
+        outputs,
+        on_host,
+        tuple(dict.fromkeys(for_device)),
+    )
+
+
+def _is_on_a_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu

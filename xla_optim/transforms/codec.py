@@ -1,0 +1,47 @@
+"""Codecs: the ways in which a rule's state tensors are stored. A rule sees only decoded values."""
+
+import abc
+from collections.abc import Mapping
+
+import torch
+
+from xla_optim.ir.graph import Value
+from xla_optim.rule import State
+from xla_optim.transforms import stochastic
+
+
+class Codec(abc.ABC):
+    """Stores one or several of the rule's tensors as one or several others.
+
+    A tensor of an integer dtype is, in the graph, a float that holds whole numbers.
+    """
+
+    entries: tuple[str, ...]  # The rule's names for what it stores.
+    stored: Mapping[str, torch.dtype]  # The names and dtypes in `optimizer.state`.
+    is_random: bool = False
+
+    @abc.abstractmethod
+    def encode(self, values: State, noise: Value | None) -> dict[str, Value]:
+        """`noise` has 32 random bits for each element. Without it, round to nearest."""
+
+    @abc.abstractmethod
+    def decode(self, stored: State) -> dict[str, Value]: ...
+
+
+class FloatCodec(Codec):
+    """Keeps a tensor under its own name, in a float dtype."""
+
+    def __init__(self, key: str, dtype: torch.dtype, *, rounds_from: torch.dtype | None) -> None:
+        """With `rounds_from`, the dtype of the arithmetic, it rounds stochastically."""
+        self.entries, self.stored, self.is_random = (key,), {key: dtype}, bool(rounds_from)
+        is_double = rounds_from is torch.float64
+        self._round = stochastic.from_float64 if is_double else stochastic.from_float32
+
+    def encode(self, values: State, noise: Value | None) -> dict[str, Value]:
+        return {
+            key: values[key] if noise is None else self._round(values[key], dtype, noise)
+            for key, dtype in self.stored.items()
+        }
+
+    def decode(self, stored: State) -> dict[str, Value]:
+        return {key: stored[key] for key in self.entries}

@@ -1,0 +1,48 @@
+"""Random bits for stochastic rounding, from a hash of each element's index and the step."""
+
+from xla_optim.ir.graph import Dims, Value, apply, iota, seed_from
+from xla_optim.ir.primitives import Op
+from xla_optim.rule import NewState, State
+from xla_optim.transforms.base import Result, Transform, with_own_state
+
+ROUNDING_STEP = "rounding_step"
+
+
+class Noise(Transform):
+    """Serves `Trace.random_bits` to the transforms inside it, and keeps the count behind them."""
+
+    keeps_idle_rows = True
+    _counter: str | None = None  # The state that makes each step's noise new.
+
+    def init(self, param: Value) -> NewState:
+        state = self.inner.init(param)
+        if not self.trace.needs_noise:
+            return state
+        # torch.distributed.checkpoint refuses a checkpoint that lacks a key. So `state_dtype`
+        # adds none where the rule's own count will do.
+        if self.trace.options["rounding"] == "nearest" and type(state.get("step")) is int:
+            self._counter = "step"
+            return state
+        self._counter = ROUNDING_STEP
+        return with_own_state(state, {ROUNDING_STEP: 0}, "rounding")
+
+    def update(self, param: Value, grad: Value, state: State) -> Result:
+        if self._counter is None:
+            return self.inner.update(param, grad, state)
+        step, index = state[self._counter], self.trace.index
+
+        def random_bits(dims: Dims, stream: int) -> Value:
+            places = index if dims == index.node.dims else iota(dims)
+            bits = _mix(apply(Op.XOR, _mix(places), seed_from(step)))
+            return _mix(apply(Op.XOR, bits, stream)) if stream else bits
+
+        self.trace.random_bits = random_bits
+        param, new = self.inner.update(param, grad, state)
+        return param, {**new, ROUNDING_STEP: step + 1} if self._counter == ROUNDING_STEP else new
+
+
+def _mix(bits: Value) -> Value:
+    """A bijection on 32-bit integers in which every input bit affects every output bit."""
+    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        bits = apply(Op.IMUL, apply(Op.XOR, bits, apply(Op.SHR, bits, attr=shift)), multiplier)
+    return apply(Op.XOR, bits, apply(Op.SHR, bits, attr=15))

@@ -73,10 +73,8 @@ def run_in_processes(function, count=1):
 
 
 def test_builds_once_into_a_private_directory(compiler, user_cache):
-    assert build_cache.find_library("example", SOURCE, FLAGS) is None
-    assert not user_cache.parent.exists()
     assert [load().answer(), load().answer(), compiler.builds] == [42, 42, 1]
-    assert build_cache.find_library("example", SOURCE, FLAGS).parent == user_cache
+    assert Path(load()._name).parent == user_cache
     assert stat.S_IMODE(user_cache.stat().st_mode) == 0o700
 
 

@@ -16,7 +16,7 @@ from support.training import run_python
 # A new process, because kernels, failures and warnings are all remembered in one.
 TRAIN = """
 import json, resource, sys, tempfile, warnings
-import torch, xla_optim
+import pytest, torch, xla_optim
 from xla_optim import build_cache, shim
 from support.training import assert_same, backends_of, make_params, train
 
@@ -43,8 +43,8 @@ with warnings.catch_warnings(record=True) as caught:
         assert_same(ours, reference)
         result["backends"] += backends_of(ours)
     for _ in range(3 * with_shim):
-        with xla_optim.skip_meta_reference():
-            assert not shim.status().built and not shim.build().built
+        with xla_optim.skip_meta_reference(), pytest.raises(build_cache.BuildError):
+            shim.build()
 result["warnings"] = [str(x.message) for x in caught if "xla_optim" in str(x.message)]
 print(json.dumps(result))
 """

@@ -1,6 +1,7 @@
 """The direction of imports, as docs/architecture.md draws it."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from support.training import run_python
 PACKAGE = Path(xla_optim.__file__).parent
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    "config startup",
-    "build_cache orphans",
+    "config source_files startup",
+    "build_cache",
     "compat shim",
+    "capturing orphans",
     "ir",
     "ops rule",
     "transforms",
@@ -26,32 +28,54 @@ LAYERS = [
     "conversion combination clipping run_options",
     "swap",
     "__init__",
-    "capturing",
     "tools __main__",
 ]
 RANKS = {name: rank for rank, layer in enumerate(LAYERS) for name in layer.split()}
-# Followed on first use, or by the type checker alone.
-LAZY = {("__init__", "tools"), ("__init__", "capturing")}
 
 
 def modules():
     return [(path.relative_to(PACKAGE), path.read_text()) for path in PACKAGE.rglob("*.py")]
 
 
-def imported(source):
+def import_graph():
+    """What each module imports: at the top, in a function, or for the type checker alone."""
+    sources = {path.with_suffix("").parts: text for path, text in modules()}
+
+    def module_of(name):
+        parts = tuple(name.split(".")[1:])
+        return next(
+            x
+            for x in (parts, (*parts, "__init__"), parts[:-1], (*parts[:-1], "__init__"))
+            if x in sources
+        )
+
+    return {
+        module: {module_of(x) for x in imported_names(text) if x.split(".")[0] == "xla_optim"}
+        for module, text in sources.items()
+    }
+
+
+def imported_names(source):
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom | ast.Import):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for package, *rest in (f"{prefix}{alias.name}".split(".") for alias in node.names):
-                if package == "xla_optim":
-                    yield rest[0] if rest and rest[0] in RANKS else "__init__"
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "a relative import would escape these checks"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            yield from (x.value for x in node.args if isinstance(x, ast.Constant))
 
 
 def test_imports_run_one_way():
-    edges = {
-        (path.parts[0].removesuffix(".py"), x) for path, text in modules() for x in imported(text)
-    }
-    assert {(a, b) for a, b in edges if RANKS[b] > RANKS[a]} == LAZY
+    edges = {(a[0], b[0]) for a, imported in import_graph().items() for b in imported}
+    # The package exports `profile` and `watch`, which it imports on first use.
+    assert {(a, b) for a, b in edges if RANKS[b] > RANKS[a]} == {("__init__", "tools")}
+
+
+def test_there_is_no_import_cycle():
+    graph = import_graph()
+    assert ("capturing", "automatic") in graph[("swap",)]  # An import inside a function.
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
 def test_shared_code_has_no_xla_checks():

@@ -32,7 +32,7 @@ from xla_optim.shim import skip_meta_reference
 from xla_optim.swap import swap_optimizers
 
 if TYPE_CHECKING:
-    from xla_optim.capturing import capture
+    from xla_optim.capturing.entry import capture
     from xla_optim.tools.profiler import profile, watch
 
 __version__ = "0.2.0"
@@ -83,7 +83,7 @@ if config.watch():
 
 def __getattr__(name: str) -> Any:
     """The profiler and `capture`, which needs Dynamo, are imported on first use."""
-    homes = {"profile": "tools.profiler", "watch": "tools.profiler", "capture": "capturing"}
+    homes = {"profile": "tools.profiler", "watch": "tools.profiler", "capture": "capturing.entry"}
     if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"xla_optim.{homes[name]}"), name)

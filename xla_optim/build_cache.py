@@ -63,7 +63,11 @@ def load_library(
     with this name and these flags load if they are cached, and otherwise raise the same error
     with no new attempt, until the compiler's or the cache's setting changes.
     """
-    stem = _stem(name, source, flags, key)
+    if not name.replace("-", "_").isidentifier():
+        raise ValueError(f"A library's name takes letters, digits, '_' and '-', not {name!r}")
+    torch_build = (str(torch.__version__), torch.version.git_version)
+    abi = (torch.compiled_with_cxx11_abi(), platform.machine(), platform.libc_ver())
+    stem = f"{name}-{_digest(torch_build, abi, source, list(flags), list(key))}"
     deadline = time.monotonic() + (TIMEOUT_SECONDS if timeout is None else timeout)
     attempt = (name, tuple(flags), config.build_settings())
 
@@ -90,20 +94,6 @@ def load_library(
     return library
 
 
-def find_library(
-    name: str, source: str, flags: Sequence[str], *, key: Sequence[str] = ()
-) -> Path | None:
-    """The cached file for these arguments of `load_library`, if any. Writes nothing."""
-    stem = _stem(name, source, flags, key)
-    for locate in _DIRECTORIES.values():
-        with contextlib.suppress(OSError):
-            directory = locate()
-            _check_private(directory)
-            if path := _find(directory, stem):
-                return path
-    return None
-
-
 def _load_from_any_directory(
     find_or_build: Callable[[Path], Path],
 ) -> tuple[ctypes.CDLL, list[str]]:
@@ -120,14 +110,6 @@ def _load_from_any_directory(
         "No cache directory works. Set XLA_OPTIM_CACHE_DIR to a directory of your own that has "
         f"room and allows writing and executing. Tried {'; '.join(problems)}"
     )
-
-
-def _stem(name: str, source: str, flags: Sequence[str], key: Sequence[str]) -> str:
-    if not name.replace("-", "_").isidentifier():
-        raise ValueError(f"A library's name takes letters, digits, '_' and '-', not {name!r}")
-    torch_build = (str(torch.__version__), torch.version.git_version)
-    abi = (torch.compiled_with_cxx11_abi(), platform.machine(), platform.libc_ver())
-    return f"{name}-{_digest(torch_build, abi, source, list(flags), list(key))}"
 
 
 def _digest(*parts: object) -> str:
@@ -152,7 +134,7 @@ def _compiler() -> tuple[list[str], str]:
 
 @functools.cache
 def _version(*command: str) -> bytes | str:
-    """What the compiler prints, or as text what went wrong, so that a failure is cached too."""
+    """The output of `--version`. A failure is returned as a str, so that it is cached too."""
     try:
         result = _run([*command, "--version"], _VERSION_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
@@ -196,13 +178,9 @@ _DIRECTORIES: dict[str, Callable[[], Path]] = {
 
 
 def _make_private(directory: Path) -> None:
+    """Whoever can write to the cache can run code in this process, so only its user may."""
     directory.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     directory.mkdir(mode=0o700, exist_ok=True)
-    _check_private(directory)
-
-
-def _check_private(directory: Path) -> None:
-    """Whoever can write to the cache can run code in this process."""
     status = directory.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
         raise PermissionError("it is not a directory that this user owns")

@@ -114,22 +114,16 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "get_total_norm": _total_norm,
     "clip_grads_with_norm_": _clip_with_norm,
 }
-
-
-def swap_clipping() -> None:
-    """Call it again once torch_xla is imported, which puts a function of its own on top."""
-    for name, replacement in _REPLACEMENTS.items():
-        original = getattr(torch.nn.utils, name, None)  # torch 2.5 lacks the halves.
-        if original and original not in _swapped and _is_torchs(original):
-            setattr(torch.nn.utils, name, _in_place_of(original, replacement))
-
-
 _swapped: set[Callable[..., Any]] = set()
 
 
-def _is_torchs(function: Callable[..., Any]) -> bool:
-    home = getattr(inspect.unwrap(function), "__module__", "")
-    return home.startswith(("torch.", "torch_xla."))
+def swap_clipping() -> None:
+    """Replaces torch's functions. Importing torch_xla undoes that, so call it again then."""
+    for name, replacement in _REPLACEMENTS.items():
+        original: Any = getattr(torch.nn.utils, name, None)  # torch 2.5 lacks the halves.
+        home = getattr(inspect.unwrap(original), "__module__", "")
+        if home.startswith(("torch.", "torch_xla.")) and original not in _swapped:
+            setattr(torch.nn.utils, name, _in_place_of(original, replacement))
 
 
 def _in_place_of(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:

@@ -55,28 +55,22 @@ def run_options() -> str:
     return _text(_OPTIONS) or ""
 
 
-def hand_on(*, capture: bool, options: str) -> None:
-    """For this process and its children."""
-    os.environ.update({_CAPTURE: "1"} if capture else {})
-    os.environ.update({_OPTIONS: options} if options else {})
-
-
 def shim() -> bool:
     """Whether the functionalization shim is on for the whole process."""
     requested = _boolean(SHIM_SWITCH)
-    stand_in = None if torch_has_own_switch() else _boolean(TORCH_SWITCH)
-    return bool(stand_in if requested is None else requested)
+    older_name = None if torch_has_own_switch() else _boolean(TORCH_SWITCH)
+    return bool(older_name if requested is None else requested)
 
 
-def prefer_shim() -> None:
-    """Turns the shim on for this process and its children, unless the user has turned it off."""
-    os.environ[SHIM_SWITCH] = _text(SHIM_SWITCH) or "1"
-
-
-def put_first_on_python_path(folder: Path) -> None:
-    """For child processes."""
+def export_for_swap(startup_folder: Path, *, capture: bool, options: str) -> None:
+    """Sets the variables that make this process and its children swap their optimizers."""
+    if capture:
+        os.environ[_CAPTURE] = "1"
+    if options:
+        os.environ[_OPTIONS] = options
+    os.environ[SHIM_SWITCH] = _text(SHIM_SWITCH) or "1"  # The user may have turned it off.
     old = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *(x for x in old if x != str(folder))])
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(startup_folder), *old]))
 
 
 def cache_dir() -> Path:

@@ -5,14 +5,12 @@ import ctypes
 import importlib.util
 import threading
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from xla_optim import build_cache, config
 
-_NAME = "shim"
 # The fast path repeats the steps of torch's own kernels, so each release has to be checked.
 _NEWEST_TORCH = (2, 9)
 # It includes torch's headers, so it builds far more slowly than a kernel.
@@ -20,22 +18,9 @@ BUILD_TIMEOUT_SECONDS = 240.0
 
 _lock = threading.RLock()
 _library: ctypes.CDLL | None = None
-_failure: str | None = None
+_has_failed = False
 _on_by_environment = False
 _open_scopes: list["skip_meta_reference"] = []
-
-
-@dataclass(frozen=True)
-class Status:
-    """The shim's state: ``path`` is set if it is built, and ``reason`` says why if it is not."""
-
-    enabled: bool
-    path: Path | None
-    reason: str | None
-
-    @property
-    def built(self) -> bool:
-        return self.path is not None
 
 
 class skip_meta_reference(contextlib.ContextDecorator):
@@ -92,34 +77,17 @@ def apply_environment() -> None:
         _apply_setting()
 
 
-def status() -> Status:
-    """Whether the shim is switched on and whether it is built. Compiles nothing."""
-    path, reason = None, _why_not_applicable()
-    if _library is not None:
-        path = Path(_library._name)
-    elif reason is None:
-        try:
-            source, flags, headers = _recipe()
-        except build_cache.BuildError as error:
-            return Status(_is_requested(), None, str(error))
-        path = build_cache.find_library(_NAME, source, flags, key=headers)
-        if path is None:
-            reason = _failure or "not built yet; it builds on first use"
-    return Status(_is_requested(), path, reason)
+def is_enabled() -> bool:
+    """Whether the shim is switched on here, even if it could not be built."""
+    return _open_scopes[-1].enabled if _open_scopes else _on_by_environment
 
 
-def build() -> Status:
-    """Build the shim into the cache without turning it on. A failure is in the result."""
-    global _failure
+def build() -> Path:
+    """Builds and loads the shim without turning it on. Returns its file, or raises `BuildError`."""
+    global _library
     with _lock:
-        if _library is None and _why_not_applicable() is None:
-            try:
-                _load()
-                _failure = None
-            except build_cache.BuildError as error:
-                return Status(_is_requested(), None, str(error))
-        _apply_setting()
-        return status()
+        _library = _library or _load()
+        return Path(_library._name)
 
 
 def fast_path_calls() -> int:
@@ -127,58 +95,43 @@ def fast_path_calls() -> int:
     return 0 if _library is None else int(_library.xla_optim_shim_fast_path_calls())
 
 
-def _is_requested() -> bool:
-    return _open_scopes[-1].enabled if _open_scopes else _on_by_environment
-
-
 def _apply_setting() -> None:
-    requested = _is_requested()
-    if requested and _library is None and _failure is None:
-        _load_or_warn()
-    if _library is not None and (error := _library.xla_optim_shim_set_enabled(requested)):
-        raise RuntimeError(f"The shim could not register its kernels: {error.decode()}")
-
-
-def _load_or_warn() -> None:
-    global _failure
-    _failure = _why_not_applicable()
-    if _failure is None:
+    global _has_failed
+    if is_enabled() and not _has_failed:
         try:
-            _load()
-        except build_cache.BuildError as error:
-            _failure = str(error)
-    # Without torch_xla there is no XLA tensor, and so no speed has been lost.
-    if _failure is not None and _has_torch_xla():
-        warnings.warn(
-            "xla_optim cannot skip the meta reference, so in-place ops trace at their usual "
-            f"speed. {_failure}",
-            stacklevel=4,
-        )
-
-
-def _load() -> None:
-    global _library
-    source, flags, headers = _recipe()
-    library = build_cache.load_library(
-        _NAME, source, flags, key=headers, timeout=BUILD_TIMEOUT_SECONDS
-    )
-    library.xla_optim_shim_set_enabled.argtypes = [ctypes.c_bool]
-    library.xla_optim_shim_set_enabled.restype = ctypes.c_char_p
-    library.xla_optim_shim_fast_path_calls.restype = ctypes.c_uint64
-    _library = library
+            build()
+        except build_cache.BuildError as failure:
+            _has_failed = True
+            # Without torch_xla there is no XLA tensor, and so no speed has been lost.
+            if _has_torch_xla():
+                warnings.warn(
+                    "xla_optim cannot skip the meta reference, so in-place ops trace at their "
+                    f"usual speed. {failure}",
+                    stacklevel=3,
+                )
+    if _library is not None and (error := _library.xla_optim_shim_set_enabled(is_enabled())):
+        raise RuntimeError(f"The shim could not register its kernels: {error.decode()}")
 
 
 def _has_torch_xla() -> bool:
     return importlib.util.find_spec("torch_xla") is not None
 
 
-def _why_not_applicable() -> str | None:
+def _load() -> ctypes.CDLL:
     if not _has_torch_xla():
-        return "torch_xla is not installed"
+        raise build_cache.BuildError("torch_xla is not installed")
     if config.torch_release() > _NEWEST_TORCH:
         newest = ".".join(map(str, _NEWEST_TORCH))
-        return f"The shim supports torch up to {newest}, not {torch.__version__}."
-    return None
+        message = f"The shim supports torch up to {newest}, not {torch.__version__}."
+        raise build_cache.BuildError(message)
+    source, flags, headers = _recipe()
+    library = build_cache.load_library(
+        "shim", source, flags, key=headers, timeout=BUILD_TIMEOUT_SECONDS
+    )
+    library.xla_optim_shim_set_enabled.argtypes = [ctypes.c_bool]
+    library.xla_optim_shim_set_enabled.restype = ctypes.c_char_p
+    library.xla_optim_shim_fast_path_calls.restype = ctypes.c_uint64
+    return library
 
 
 def _recipe() -> tuple[str, list[str], list[str]]:

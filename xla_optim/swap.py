@@ -6,7 +6,6 @@ calling the very class gives an instance of a subclass that is ours.
 
 import contextlib
 import functools
-import importlib
 import inspect
 import itertools
 import operator
@@ -48,26 +47,24 @@ def swap_optimizers(*, capture: bool = False, options: Mapping[str, Any] | None 
     """
     if not isinstance(capture, bool):
         raise TypeError(f"capture must be True or False, not {capture!r}")
-    reach_child_processes(capture=capture, texts=run_options.as_texts(options or {}))
+    export_settings(capture=capture, texts=run_options.as_texts(options or {}))
     _forced.update(run_options.parse([config.run_options()]))
     shim.apply_environment()
     for name in optimizers.BY_NAME:
         _swap(getattr(torch.optim, name, None))
-    # It lacks the class while it is half imported, and then the start-up hook calls again.
+    # A half-imported transformers lacks the class. The start-up hook then calls this again.
     after_import("transformers.optimization", lambda module: _swap(vars(module).get("Adafactor")))
     after_import("torch_xla.amp.syncfree", _swap_syncfree)
     swap_clipping()
     after_import("torch_xla", _after_torch_xla)
 
 
-def reach_child_processes(*, capture: bool, texts: Sequence[str]) -> None:
-    """Checks the options first. They win over those of the environment."""
+def export_settings(*, capture: bool, texts: Sequence[str]) -> None:
+    """Checks the options, which win over the environment's, and hands them to child processes."""
     chosen = run_options.parse([config.run_options()]) | run_options.parse(texts)
     joined = ",".join(run_options.as_texts(chosen))
     run_options.parse([joined])
-    config.hand_on(capture=capture, options=joined)
-    config.prefer_shim()
-    config.put_first_on_python_path(Path(startup.__file__).parent)
+    config.export_for_swap(Path(startup.__file__).parent, capture=capture, options=joined)
 
 
 def is_active() -> bool:
@@ -82,12 +79,13 @@ def _swap_syncfree(module: ModuleType) -> None:
 def _after_torch_xla(_: ModuleType) -> None:
     swap_clipping()
     if config.capture():
-        # It needs Dynamo, which takes a second to import.
-        importlib.import_module("xla_optim.capturing.automatic").capture_trained_models(_tell)
+        from xla_optim.capturing import automatic  # Only now, since Dynamo is slow to import.
+
+        automatic.capture_trained_models(_print_notice)
 
 
 class StandIn(Optimizer):
-    """Ours, for a program that does not know of us."""
+    """The base of the classes that a script gets when it constructs a swapped optimizer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -100,14 +98,14 @@ class StandIn(Optimizer):
             return super().__reduce_ex__(protocol)
         checkpoint.make_readable(self.state)
         state = torch.optim.Optimizer.__getstate__(self)
-        if kind.__module__.startswith("torch"):  # Its own step takes no mix of dtypes.
+        if kind.__module__.startswith("torch"):  # torch's step needs state of one dtype.
             state["state"] = defaultdict(
-                dict, {p: _as_in_torch(p, x) for p, x in self.state.items()}
+                dict, {p: _with_torchs_dtypes(p, x) for p, x in self.state.items()}
             )
         return operator.methodcaller("__new__", kind), (kind,), state
 
 
-def _as_in_torch(param: Any, entries: Any) -> Any:
+def _with_torchs_dtypes(param: Any, entries: Any) -> Any:
     if getattr(param, "dtype", None) is not torch.float16:
         return entries
     return tree_map_only(torch.Tensor, lambda x: x.half() if x.ndim else x, entries)
@@ -121,7 +119,7 @@ def _after_step(*_: Any) -> None:
 _look_for_orphans = functools.cache(warn_of_orphans)
 
 
-class _Step:
+class _StepUnlessPatched:
     """Our `step`, or the script's class's own once the script has patched any part of that."""
 
     def __init__(self, kind: Any, ours: Any) -> None:
@@ -143,7 +141,7 @@ class _Step:
             return functools.partial(self._ours, optimizer)  # Dynamo cannot bind a method.
         if not self.is_patched():
             return MethodType(self._ours, optimizer)
-        _say(f"going back to {self._kind.__name__}'s own step, which has been patched")
+        _notify_once(f"going back to {self._kind.__name__}'s own step, which has been patched")
         return self._kind.step.__get__(optimizer, owner)
 
 
@@ -163,13 +161,13 @@ def _swap(kind: Any) -> None:
     if not ours or kind in _stand_ins:
         return
     theirs = inspect.signature(kind.__init__).parameters.keys()
-    # In a script's groups and calls, these are not meant for us.
+    # If a script's groups or calls use these names, they are the script's own, not our options.
     hidden = frozenset({*options.DEFAULTS, *ours.rule.extra_options, *COUNTERS} - theirs)
     accepted = {*inspect.signature(ours).parameters, *options.DEFAULTS} - hidden
     bases = (StandIn, ours) if issubclass(ours, kind) else (StandIn, ours, kind)
     hooked: Any = Optimizer.profile_hook_step(inspect.unwrap(ours.step))
     hooked.hooked = True
-    step = _Step(kind, hooked)
+    step = _StepUnlessPatched(kind, hooked)
     members = {
         "_xla_optim_replaces": kind,
         "_xla_optim_hidden": hidden,
@@ -179,7 +177,7 @@ def _swap(kind: Any) -> None:
         "__module__": __name__,
     }
     library = re.sub(r"\.\w+$", "", kind.__module__)
-    # As a global too, for a script that pickles `type(optimizer)`.
+    # The class is also made a global of this module, so that `type(optimizer)` can be pickled.
     alias = f"Syncfree{ours.__name__}" if "syncfree" in library else ours.__name__
     _stand_ins[kind] = globals()[alias] = type(
         ours.__name__, bases, members | {"__qualname__": alias}
@@ -189,17 +187,19 @@ def _swap(kind: Any) -> None:
     def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         if cls is kind and kind in _stand_ins:
             if unknown := sorted(kwargs.keys() - accepted):
-                _say(f"keeping {library}.{kind.__name__}, which was given {unknown[0]}=")
+                _notify_once(f"keeping {library}.{kind.__name__}, which was given {unknown[0]}=")
             elif text := [x for x in options.FLAGS if isinstance(kwargs.get(x), str)]:
-                _say(f"keeping {library}.{kind.__name__}, which was given text for {text[0]}=")
+                _notify_once(
+                    f"keeping {library}.{kind.__name__}, which was given text for {text[0]}="
+                )
             elif step.is_patched() or _is_patched(kind.__init__):
-                _say(f"keeping {library}.{kind.__name__}, whose methods have been replaced")
+                _notify_once(f"keeping {library}.{kind.__name__}, whose methods have been replaced")
             else:
                 extras = "".join(f", with {text}" for text in run_options.as_texts(_forced))
-                _say(
+                _notify_once(
                     f"using xla_optim.{ours.__name__} in place of {library}.{kind.__name__}{extras}"
                 )
-                step_hooks.install_on(kind)  # As constructing it would, for a later patch to wrap.
+                step_hooks.install_on(kind)  # A later patch of `step` must still run the hooks.
                 cls = _stand_ins[kind]
         return object.__new__(cls)
 
@@ -207,16 +207,16 @@ def _swap(kind: Any) -> None:
 
 
 def _is_patched(method: Any) -> bool:
-    """Whether code from outside its own library, which ours would leave out, is part of it."""
+    """Whether the method is, or wraps, code from outside its library, which we would not run."""
     home = getattr(method, "__globals__", {}).get("__name__", "")
     if not home.startswith(("torch.", "torch_xla.", "transformers.", "typing")):
         return True
     return hasattr(method, "__wrapped__") and _is_patched(method.__wrapped__)
 
 
-def _tell(message: str) -> None:
+def _print_notice(message: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # The script may have closed the stream.
         print(f"xla-optim: {message}", file=sys.stderr)
 
 
-_say = functools.cache(_tell)  # Once for each message.
+_notify_once = functools.cache(_print_notice)  # Once for each message.

@@ -154,7 +154,7 @@ def test_an_unknown_optimizer_lists_the_choices(capsys):
 def test_doctor_warns_of_an_unsafe_switch(monkeypatch, capsys):
     monkeypatch.setenv(xla_optim.config.XLA_SWITCH, "1")
     monkeypatch.setattr("xla_optim.compat.xla_runtime.installed_version", lambda: None)
-    monkeypatch.setattr("xla_optim.shim.build", xla_optim.shim.status)
+    monkeypatch.setattr("xla_optim.shim.build", lambda: Path("shim.so"))
     assert main(["doctor"]) == 1
     output = capsys.readouterr().out
     assert "warning: XLA_DISABLE_FUNCTIONALIZATION" in output
@@ -167,7 +167,7 @@ def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys)
     from xla_optim.tools.cli import check
 
     assert {row.name for row in check.ROWS} == set(xla_optim.optimizers.BY_NAME)
-    monkeypatch.setattr("xla_optim.shim.build", xla_optim.shim.status)
+    monkeypatch.setattr("xla_optim.shim.build", lambda: Path("shim.so"))
     monkeypatch.setattr(check, "ROWS", [check.ROWS[4], *check.ROWS[-9:-6], check.ROWS[-1]])
     assert main(["doctor", "--check"]) == 0
     rows = [x for x in capsys.readouterr().out.splitlines() if x.startswith(("| AdamW", "| SGD"))]
@@ -182,7 +182,7 @@ def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys)
 def test_doctor_says_whether_it_found_an_accelerator(monkeypatch, capsys):
     """A module that says it is available stands in for TorchTPU."""
     monkeypatch.setattr("xla_optim.compat.xla_runtime.installed_version", lambda: None)
-    monkeypatch.setattr("xla_optim.shim.build", xla_optim.shim.status)
+    monkeypatch.setattr("xla_optim.shim.build", lambda: Path("shim.so"))
     monkeypatch.setattr("xla_optim.tools.cli.doctor._EXAMPLES", ())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     main(["doctor"])

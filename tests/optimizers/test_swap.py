@@ -28,7 +28,7 @@ def swapped(monkeypatch):
     monkeypatch.setenv("XLA_OPTIM_OPTIONS", "")
     for name in filter(vars(torch.nn.utils).__contains__, clipping._REPLACEMENTS):
         monkeypatch.setattr(torch.nn.utils, name, getattr(torch.nn.utils, name))
-    swap._say.cache_clear()
+    swap._notify_once.cache_clear()
     xla_optim.swap_optimizers()
     yield
     swap._stand_ins.clear()

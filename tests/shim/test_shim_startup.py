@@ -7,13 +7,13 @@ import warnings
 import pytest
 import torch
 
-from xla_optim import config, shim, skip_meta_reference
+from xla_optim import build_cache, config, shim, skip_meta_reference
 
 IMPORT_ONLY = """
 import sys, torch, xla_optim
 assert "torch_xla" not in sys.modules
 assert "xla_optim" not in torch._C._dispatch_dump("aten::add_.Tensor")
-assert not xla_optim.shim.status().enabled
+assert not xla_optim.shim.is_enabled()
 """
 
 TRAIN = """
@@ -59,7 +59,7 @@ with xla_optim.skip_meta_reference(False):
 def unloaded(monkeypatch, tmp_path):
     """The loader as it is in a new process with an empty cache."""
     monkeypatch.setattr(shim, "_library", None)
-    monkeypatch.setattr(shim, "_failure", None)
+    monkeypatch.setattr(shim, "_has_failed", False)
     monkeypatch.setenv("XLA_OPTIM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
@@ -98,33 +98,23 @@ def test_unavailable_shim_warns_once_and_training_goes_on(unloaded, monkeypatch,
                 tensor.mul_(2)
     assert [warning.filename for warning in caught] == [__file__]
     assert tensor.tolist() == [8, 8]
-    for status in (shim.status(), shim.build()):
-        assert not status.built
-        assert cause in status.reason
-
-
-@pytest.mark.xla
-def test_status_compiles_nothing(unloaded, tmp_path):
-    assert shim.status() == shim.Status(False, None, "not built yet; it builds on first use")
-    assert list(tmp_path.iterdir()) == []
+    with pytest.raises(build_cache.BuildError, match=cause):
+        shim.build()
 
 
 @pytest.mark.xla
 def test_build_fills_the_cache_and_leaves_the_shim_off(monkeypatch):
     monkeypatch.setattr(shim, "_library", None)
-    built = shim.build()
-    assert (built.enabled, built.reason) == (False, None)
-    assert built.path.is_relative_to(os.environ["XLA_OPTIM_CACHE_DIR"])
-    monkeypatch.setattr(shim, "_library", None)
-    assert shim.status() == built
+    assert shim.build().is_relative_to(os.environ["XLA_OPTIM_CACHE_DIR"])
+    assert not shim.is_enabled()
 
 
 def test_without_torch_xla_there_is_nothing_to_build(unloaded, monkeypatch, tmp_path):
     monkeypatch.setattr(shim, "_has_torch_xla", lambda: False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        with skip_meta_reference():
-            assert shim.build() == shim.Status(True, None, "torch_xla is not installed")
+        with skip_meta_reference(), pytest.raises(build_cache.BuildError, match="not installed"):
+            shim.build()
     assert list(tmp_path.iterdir()) == []
 
 

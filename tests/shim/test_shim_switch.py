@@ -26,7 +26,7 @@ def fast_calls(function, *args):
 
 def is_on():
     calls = fast_calls(torch.ones(2).to("xla").mul_, 2)
-    assert shim.status().enabled == (calls == 1)
+    assert shim.is_enabled() == (calls == 1)
     return calls == 1
 
 

@@ -1,5 +1,1 @@
 """`xla_optim.capture`: traces forward and backward once, and then adds one lazy node for each."""
-
-from xla_optim.capturing.entry import capture
-
-__all__ = ["capture"]

@@ -48,7 +48,7 @@ class _OutermostCalls:
         if key not in self._calls:
             if not any(param.requires_grad and is_xla(param) for param in module.parameters()):
                 return None
-            name = type(getattr(module, "_orig_mod", module)).__name__
+            name = type(modules.without_compile_wrapper(module)).__name__
             if any(map(modules.is_compiled, module.modules())):
                 self._say(f"leaving {name} to the script, which compiles or captures it")
                 self._calls[key] = None

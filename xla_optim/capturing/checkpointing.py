@@ -3,72 +3,46 @@
 The first pass runs inside the captured call. The second runs during backward, outside it.
 """
 
-import contextlib
 import functools
 import inspect
-import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from xla_optim.capturing import calls
-from xla_optim.capturing.frames import compiler
-
-
-class _Capturing(threading.local):
-    strict: bool | None = None  # None outside a captured call.
-
-
-_capturing = _Capturing()
-
-
-@contextlib.contextmanager
-def capturing_with(strict: bool) -> Iterator[None]:
-    _hook_checkpoints()
-    outer = _capturing.strict
-    try:
-        _capturing.strict = strict
-        yield
-    finally:
-        _capturing.strict = outer
+from xla_optim.capturing import entry_frames, frames
 
 
 @functools.cache
-def _hook_checkpoints() -> None:
+def capture_checkpointed_blocks() -> None:
+    """From now on, a block that is checkpointed inside a captured call is captured too."""
     from torch_xla.utils.checkpoint import CheckpointFunction
 
     forward = CheckpointFunction.forward
 
-    def checkpointed_forward(ctx: Any, function: Any, *args: Any) -> Any:
-        if _capturing.strict is not None:
-            function = _captured(function, _capturing.strict)
-        return forward(ctx, function, *args)
+    def checkpointed_forward(ctx: Any, block: Any, *args: Any) -> Any:
+        compiler = frames.running.compiler
+        return forward(ctx, _captured(block, compiler) if compiler else block, *args)
 
     CheckpointFunction.forward = staticmethod(checkpointed_forward)
 
 
-def _captured(function: Callable[..., Any], strict: bool) -> Callable[..., Any]:
-    compiled = _compiled_call(strict)
-
+def _captured(block: Callable[..., Any], compiler: frames.Compiler) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        with capturing_with(strict):
-            target: Any = function
-            keywords = {}
-            # These are made anew for each call, and Dynamo would compile again for each of them.
-            if type(target) is functools.partial:
-                target, args, keywords = target.func, (*target.args, *args), target.keywords
-            if isinstance(target, types.MethodType):
-                parts = (target.__self__, target.__func__)
-            else:
-                parts = (target, calls.call_object)
-            return compiler(strict=strict).call(compiled, *parts, *args, **keywords)
+        target: Any = block
+        call, keywords = _compiled_call(compiler), {}
+        # Partials and bound methods are made anew for each call, so Dynamo is given their parts.
+        if type(target) is functools.partial:
+            target, args, keywords = target.func, (*target.args, *args), target.keywords
+        if inspect.ismethod(target):
+            return call(target.__self__, target.__func__, *args, **keywords)
+        return call(target, entry_frames.call_object, *args, **keywords)
 
-    if inspect.ismethod(function):
+    if inspect.ismethod(block):
         # torch_xla puts the weights of a method's module behind its optimization barrier.
-        return types.MethodType(lambda _, *args: run(*args), function.__self__)
+        return types.MethodType(lambda _, *args: run(*args), block.__self__)
     return run
 
 
 @functools.cache
-def _compiled_call(strict: bool) -> Callable[..., Any]:
-    return compiler(strict=strict).compile(calls.call_block)
+def _compiled_call(compiler: frames.Compiler) -> Callable[..., Any]:
+    return compiler.compile(entry_frames.call_block)

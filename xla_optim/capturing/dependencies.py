@@ -1,4 +1,4 @@
-"""What autograd's graph says about each result of a piece. Sets are the bits of a number."""
+"""What autograd's graph says about each result of a piece. Sets are held as bit masks."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from xla_optim.compat.tensors import storage_id
 
 
 class Reach(NamedTuple):
-    """What a gradient passes on its way back."""
+    """What the gradient of one result depends on and flows to, as sets of positions."""
 
     inputs: int = 0
     results: int = 0  # The nearest other results.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from xla_optim.capturing import calls, checkpointing, launching
+from xla_optim.capturing import checkpointing, entry_frames, launching
 from xla_optim.capturing.frames import compiler
 from xla_optim.compat import modules, xla_graphs, xla_runtime
 from xla_optim.compat.tensors import is_xla
@@ -30,39 +30,32 @@ def capture(function: _Target, *, strict: bool = False) -> _Target:
     """
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, not {strict!r}")
-    if isinstance(function, nn.Module):
-        _capture_module(function, strict)
-        return function
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"capture takes an nn.Module or a function, not {function!r}")
-    return cast(_Target, _capture_function(function, strict))
-
-
-def is_captured(module: nn.Module) -> bool:
-    return isinstance(modules.redirection_of(module), CapturedCall)
-
-
-def _capture_module(module: nn.Module, strict: bool) -> None:
-    if modules.is_compiled(module) and not is_captured(module):
+    if not isinstance(function, nn.Module):
+        return cast(_Target, _capture_function(function, strict))
+    is_captured = isinstance(modules.redirection_of(function), CapturedCall)
+    if modules.is_compiled(function) and not is_captured:
         raise ValueError(
-            f"This {type(module).__name__} is under torch.compile. Use either that or capture."
+            f"This {type(function).__name__} is under torch.compile. Use either that or capture."
         )
-    modules.redirect_calls(module, CapturedCall(module, strict))
+    modules.redirect_calls(function, CapturedCall(function, strict))
+    return function
 
 
 class CapturedCall:
     """Stands in for one module's call. It does not keep the module alive."""
 
     def __init__(self, module: nn.Module, strict: bool) -> None:
-        self._module, self._strict = weakref.ref(module), strict
-        self._compiled = compiler(strict=strict).compile(calls.caller_for(type(module)))
+        self._module = weakref.ref(module)
+        self._compiled = compiler(strict=strict).compile(entry_frames.caller_for(type(module)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        if torch.compiler.is_compiling() or not (_can_record() and _uses_xla(module, args, kwargs)):
-            return getattr(module, modules.UNCOMPILED_CALL)(*args, **kwargs)
-        with checkpointing.capturing_with(self._strict):
-            return compiler(strict=self._strict).call(self._compiled, module, *args, **kwargs)
+        is_lazy = not torch.compiler.is_compiling() and _is_tracing_lazily()
+        if is_lazy and _can_record() and _uses_xla(module, args, kwargs):
+            return self._compiled(module, *args, **kwargs)
+        return getattr(module, modules.UNCOMPILED_CALL)(*args, **kwargs)
 
     def __reduce__(self) -> Any:
         """Copies and pickles are not captured, even of a module with its own `__getstate__`."""
@@ -78,15 +71,14 @@ def _devices(*trees: Any) -> list[torch.device]:
     return [x.device for x in tree_leaves(trees) if isinstance(x, Tensor) and is_xla(x)]
 
 
-def _can_record() -> bool:
-    if not xla_graphs.is_started() or xla_runtime.is_eager():
-        return False
-    return _has_functionalization()
+def _is_tracing_lazily() -> bool:
+    return xla_graphs.is_started() and not xla_runtime.is_eager()
 
 
 @functools.cache
-def _has_functionalization() -> bool:
-    """Without it, nothing tells which tensors share memory."""
+def _can_record() -> bool:
+    """Prepares torch_xla. Without functionalization, nothing tells which tensors share memory."""
+    checkpointing.capture_checkpointed_blocks()
     probe = xla_runtime.upload(torch.zeros(1, device="cpu"), xla_runtime.default_device())
     if not (found := xla_runtime.is_functional(probe)):
         warnings.warn(
@@ -103,12 +95,11 @@ def _capture_function(function: Callable[..., Any], strict: bool) -> Callable[..
 
     @functools.wraps(function)
     def captured(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not xla_graphs.is_started() or xla_runtime.is_eager():
+        if torch.compiler.is_compiling() or not _is_tracing_lazily():
             return function(*args, **kwargs)
         run = compiled if _can_record() else function
         with launching.launched() as call:
-            with checkpointing.capturing_with(strict):
-                result = compiler(strict=strict).call(run, *args, **kwargs)
+            result = run(*args, **kwargs)
             call.device = next(iter(_devices(args, kwargs, result)), xla_runtime.default_device())
         return result
 

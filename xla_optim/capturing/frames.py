@@ -1,11 +1,10 @@
 """Decides which Python frames Dynamo compiles, and when to stop trying."""
 
 import functools
-import os
 import re
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -14,28 +13,28 @@ import torch
 from torch import fx, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from xla_optim.capturing.assumptions import Assumptions
+from xla_optim.capturing import obstacles
+from xla_optim.capturing.guards import ExtraGuards
 from xla_optim.capturing.modes import restored_on_error
-from xla_optim.capturing.obstacles import Line, Obstacle, Reporter, lines_of
+from xla_optim.capturing.obstacles import Line, Obstacle, lines_of
 from xla_optim.capturing.pieces import CapturedGraph, Usage
 from xla_optim.compat import dynamo
+from xla_optim.source_files import PACKAGE, TORCH
 
 # Room for 64 length buckets, each in training and in evaluation, twice over.
 MAX_VARIANTS = 256
-# So many variants in a row for the same shapes, each soon dropped, show a changing Python value.
+# A frame reads a Python value that keeps changing if this many variants in a row, all for the same
+# shapes, each served fewer calls than `_SHORT_LIFE`.
 _SHORT_LIVED_VARIANTS, _SHORT_LIFE = 5, 32
 _WASTED_VARIANTS = 32
-# After a failure, so many calls later Dynamo tries again: the cause may be gone.
+# After a failure, Dynamo tries again at these calls, because the cause may be gone.
 _RETRIES = (0, 1, 16, 256, 4096)
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_TORCH_XLA = f"{os.sep}torch_xla{os.sep}"
 # The code that Dynamo starts from, and the models that the benchmark captures.
-_OURS_TO_COMPILE = (f"{_PACKAGE}capturing{os.sep}calls.py", f"{_PACKAGE}bench")
+_OURS_TO_COMPILE = (f"{PACKAGE}capturing/entry_frames.py", f"{PACKAGE}tools/bench/")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
-_BACKWARD_FILES = (f"{_TORCH}_tensor.py", f"{_TORCH}autograd{os.sep}__init__.py")
-# Parts of a training step that are no forward pass, so that nobody expects them to be recorded.
+_BACKWARD_FILES = (f"{TORCH}_tensor.py", f"{TORCH}autograd/__init__.py")
+# These graph breaks get no warning: they come from the parts of a step outside the forward pass.
 _EXPECTED_REASONS = re.compile(rf"{dynamo.KEPT_OUT}|Tensor\.backward")
 _EXPECTED_CALLS = re.compile(r"\.(backward|step|zero_grad|accumulate)\(|clip_grad_")
 _EXPECTED_FILES = re.compile(r"torch_xla.(utils.checkpoint|distributed|experimental.spmd)")
@@ -63,7 +62,7 @@ class _History:
     is_abandoned: bool = False
 
     def kept(self) -> list[Usage | None]:
-        """Dynamo drops a variant when an object that it was made for is gone."""
+        """The variants that Dynamo still has. It drops one when an object that it guards dies."""
         return [usage for usage in self.variants if usage is None or usage.graph()]
 
     def is_wasteful(self) -> bool:
@@ -74,37 +73,44 @@ class _History:
         )
 
 
-class _Doubts(threading.local):
-    """Failures that are ours to report only if the same code then succeeds in Python."""
+class _Running(threading.local):
+    """The captured call that this thread is in."""
 
-    found: list[tuple[_History, Obstacle]] | None = None
+    compiler: "Compiler | None" = None
+    # Dynamo has seen these frames raise. That is an obstacle only if they then succeed in Python.
+    unconfirmed: Sequence[tuple[_History, Obstacle]] = ()
+
+
+running = _Running()
 
 
 class Compiler:
     """Dynamo with our back end. Compiled code is shared by all that is captured with it."""
 
     def __init__(self, *, strict: bool) -> None:
-        self.reporter = Reporter(strict=strict)
-        self.compile = dynamo.optimizer(self._backend, self._on_frame)
+        self._report = functools.partial(obstacles.report, strict=strict)
+        self._decorate = dynamo.compile_decorator(self._backend, self._on_frame)
         self._histories: dict[tuple[CodeType, int], _History] = {}
         self._latest: CapturedGraph | None = None
-        self._doubts = _Doubts()
 
-    def call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outer = self._doubts.found
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self._call, self._decorate(function))
+
+    def _call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer = running.compiler, running.unconfirmed
         try:
-            doubts = self._doubts.found = []
+            running.compiler, running.unconfirmed = self, []
             with restored_on_error():
                 result = compiled(*args, **kwargs)
+            for history, obstacle in running.unconfirmed:
+                self._report(obstacle)
+                history.calls_since_failure += 1
+            return result
         finally:
-            self._doubts.found = outer
-        for history, obstacle in doubts:
-            self.reporter.report(obstacle)
-            history.calls_since_failure += 1
-        return result
+            running.compiler, running.unconfirmed = outer
 
     def _backend(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        self._latest = CapturedGraph(graph, self.reporter)
+        self._latest = CapturedGraph(graph, self._report)
         return self._latest.run
 
     def _on_frame(self, frame: dynamo.Frame) -> Any:
@@ -112,7 +118,7 @@ class Compiler:
         if _is_kept_out(code, type(first)) or _is_ours(code):
             return frame.run_as_python(and_callees=True)
         # A comprehension is a frame of its own only in code that already runs as Python.
-        if _TORCH_XLA in code.co_filename or code.co_name in _COMPREHENSIONS:
+        if "/torch_xla/" in code.co_filename or code.co_name in _COMPREHENSIONS:
             return frame.run_as_python()
         if _is_left_to_dynamo(code):
             return frame.leave_to_dynamo()
@@ -127,10 +133,10 @@ class Compiler:
             return frame.run_as_python()
         with dynamo.compile_lock():
             kept = history.kept()
-            if not (_is_unsteady(kept) or history.is_wasteful()):
+            if not (_keeps_recompiling(kept) or history.is_wasteful()):
                 return self._compile(frame, history) or frame.run_as_python()
             if any(history.variants):
-                self.reporter.report(_unsteadiness(frame, kept))
+                self._report(_recompile_obstacle(frame, kept))
             history.is_abandoned = True
             return frame.run_as_python()
 
@@ -141,20 +147,20 @@ class Compiler:
         return self._histories.setdefault(key, _History())
 
     def _compile(self, frame: dynamo.Frame, history: _History) -> Any:
-        self._latest = None
+        self._latest, guards = None, ExtraGuards(_is_kept_out)
         try:
-            compiled, stop = frame.compile(Assumptions(_is_kept_out))
+            compiled, stop = frame.compile(guards.may_inline, guards.checks)
             is_harmless = compiled and stop and _HARMLESS.search(stop.reason)
             obstacle = None if is_harmless else stop and _obstacle(stop)
         except Exception as error:  # Nothing of the frame has run yet.
             cause = f"Dynamo failed with {type(error).__name__}: {_headline(str(error))}"
             stack = lines_of(dynamo.stack_of_error(error)) or [_first_line(frame.code)]
             compiled, obstacle = None, Obstacle(cause, _MOVE_IT_OUT, stack)
-        if obstacle and _RAISES.search(obstacle.cause) and self._doubts.found is not None:
-            self._doubts.found.append((history, obstacle))
+        if obstacle and _RAISES.search(obstacle.cause) and running.compiler is self:
+            running.unconfirmed = [*running.unconfirmed, (history, obstacle)]
             return None
         if obstacle:
-            self.reporter.report(obstacle)
+            self._report(obstacle)
         if compiled:
             history.variants.append(self._latest and self._latest.usage)
         history.calls_since_failure = 0 if compiled else history.calls_since_failure + 1
@@ -175,21 +181,21 @@ def _is_left_to_dynamo(code: CodeType) -> bool:
 
 def _is_ours(code: CodeType) -> bool:
     file = code.co_filename
-    return file.startswith(_PACKAGE) and not file.startswith(_OURS_TO_COMPILE)
+    return file.startswith(PACKAGE) and not file.startswith(_OURS_TO_COMPILE)
 
 
 def _is_kept_out(code: CodeType, owner: type | None) -> bool:
-    """Optimizers and schedulers count their calls, and a backward pass is recorded by itself."""
+    """Whether Dynamo must not trace this code: ours, an optimizer's, a scheduler's or backward."""
     file = code.co_filename
     if _is_ours(code):
         return code.co_name not in _TRANSPARENT
     if file in _BACKWARD_FILES:
         return code.co_name in ("backward", "grad")
     is_method = owner is not None and issubclass(owner, torch.optim.Optimizer | LRScheduler)
-    return is_method or file.startswith(f"{_TORCH}optim{os.sep}")
+    return is_method or file.startswith(f"{TORCH}optim/")
 
 
-def _is_unsteady(variants: list[Usage | None]) -> bool:
+def _keeps_recompiling(variants: list[Usage | None]) -> bool:
     latest = variants[-_SHORT_LIVED_VARIANTS:]
     return len(variants) >= MAX_VARIANTS or (
         len(latest) == _SHORT_LIVED_VARIANTS
@@ -198,7 +204,7 @@ def _is_unsteady(variants: list[Usage | None]) -> bool:
     )
 
 
-def _unsteadiness(frame: dynamo.Frame, variants: list[Usage | None]) -> Obstacle:
+def _recompile_obstacle(frame: dynamo.Frame, variants: list[Usage | None]) -> Obstacle:
     stack = [_first_line(frame.code)]
     if len(variants) >= MAX_VARIANTS:
         cause = f"it has been recorded in {MAX_VARIANTS} variants"

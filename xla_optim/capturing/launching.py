@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from xla_optim.compat import xla_graphs, xla_random
+from xla_optim.compat import xla_counters, xla_random
 
 
 class Call:
@@ -19,41 +19,37 @@ class Call:
         self.has_run_backward = False
 
     def awaits_backward(self) -> bool:
-        """A launch would then cut the step in two, and store every activation in between."""
+        """If so, a launch would cut the step in two, and store every activation in between."""
         return bool(self.passes) and not self.has_run_backward
 
 
 class _Calls(threading.local):
-    """Replicas may be threads, each with a device."""
+    """The calls of one thread, because replicas may be threads."""
 
     running: Call | None = None
     waiting: Call | None = None
 
 
-_calls = _Calls()
-
-
-def running_call() -> Call | None:
-    return _calls.running
+calls = _Calls()
 
 
 @contextlib.contextmanager
 def launched() -> Iterator[Call]:
     """The block sets the call's device. A call inside another leaves the launch to that one."""
-    if _calls.running:
+    if calls.running:
         yield Call()
         return
     # A loop that calls backward itself, and never syncs, is launched by its next call.
-    earlier, _calls.waiting = _calls.waiting, None
+    earlier, calls.waiting = calls.waiting, None
     if earlier and earlier.device and not earlier.awaits_backward():
         xla_random.launch(earlier.device)
-    before = xla_graphs.tensors_made()
+    before = xla_counters.count("CreateXlaTensor")  # It grows with each traced op.
     try:
-        call = _calls.running = Call()
+        call = calls.running = Call()
         yield call
     finally:
-        _calls.running = None
+        calls.running = None
     if call.awaits_backward():
-        _calls.waiting = call
-    elif call.device and xla_graphs.tensors_made() != before:
+        calls.waiting = call
+    elif call.device and xla_counters.count("CreateXlaTensor") != before:
         xla_random.launch(call.device)

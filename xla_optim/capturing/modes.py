@@ -57,7 +57,7 @@ def restored_on_error() -> Iterator[None]:
 
 
 def _autocast_depth() -> int:
-    """With no Python between the two calls, for Ctrl-C there would leave autocast's cache stale."""
+    """`map` makes both calls with no Python between, where Ctrl-C could leave the depth raised."""
     there_and_back = (torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
     _, depth = map(operator.methodcaller("__call__"), there_and_back)
     return int(depth)

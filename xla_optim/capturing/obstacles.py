@@ -1,20 +1,20 @@
 """Tells the user, once for each line, what cannot be recorded and what to do about it."""
 
-import os
 import re
-import sysconfig
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import fx
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_PLUMBING = (_PACKAGE + "capturing", _PACKAGE + "compat", _TORCH, "<frozen", "<eval_with_key")
-_INSTALLED = f"-packages{os.sep}"
+from xla_optim.source_files import PACKAGE, TORCH, Owner, owner_of
+
+_NEVER_BLAMED = (PACKAGE + "capturing", PACKAGE + "compat", TORCH, "<frozen", "<eval_with_key")
+_IN_A_LIBRARY = (
+    "That line is in a library. Turn off the feature that leads there, or capture only the "
+    "submodules that do not reach it."
+)
 
 
 class Line(NamedTuple):
@@ -22,11 +22,12 @@ class Line(NamedTuple):
     number: int
 
     def is_users(self) -> bool:
-        is_standard = self.file.startswith(sysconfig.get_path("stdlib"))
-        return not (is_standard or _INSTALLED in self.file or self.file.startswith(_PLUMBING))
+        return owner_of(self.file) is Owner.USER or self.file == "<string>"
 
 
 class Obstacle(NamedTuple):
+    """Why some code cannot be recorded."""
+
     cause: str
     remedy: str
     stack: Sequence[Line] = ()  # With the innermost line last.
@@ -40,29 +41,22 @@ def lines_of(stack: Sequence[traceback.FrameSummary]) -> list[Line]:
     return [Line(frame.filename, frame.lineno or 0) for frame in stack]
 
 
-class Reporter:
-    def __init__(self, *, strict: bool) -> None:
-        self._strict = strict
-        self.reported: dict[Line, Obstacle] = {}
+Reporter = Callable[[Obstacle], None]
+# What has been warned of, by line. Each stack starts at the user's line that leads there.
+reported: dict[Line, Obstacle] = {}
 
-    def report(self, obstacle: Obstacle) -> None:
-        stack = [*lines_of(traceback.extract_stack()), *obstacle.stack]
-        lines = [line for line in stack if not line.file.startswith(_PLUMBING)] or stack
-        line = lines[-1]
-        if line in self.reported:
-            return
-        place, remedy = f"{line.file}:{line.number}", obstacle.remedy
-        if not line.is_users():
-            caller = next((x for x in reversed(lines) if x.is_users()), line)
-            place += f", called from {caller.file}:{caller.number}"
-            remedy = (
-                "That line is in a library. Turn off the feature that leads there, or capture "
-                "only the submodules that do not reach it."
-            )
-        if self._strict:
-            raise RuntimeError(
-                f"xla_optim.capture cannot record {place}: {obstacle.cause}. {remedy}"
-            )
-        self.reported[line] = obstacle
-        message = f"xla_optim.capture traces {place} on every call: {obstacle.cause}. {remedy}"
+
+def report(obstacle: Obstacle, *, strict: bool) -> None:
+    stack = [*lines_of(traceback.extract_stack()), *obstacle.stack]
+    lines = [line for line in stack if not line.file.startswith(_NEVER_BLAMED)] or stack
+    line = caller = lines[-1]
+    cause, remedy, place = obstacle.cause, obstacle.remedy, f"{line.file}:{line.number}"
+    if not line.is_users():
+        caller, remedy = next(filter(Line.is_users, reversed(lines)), line), _IN_A_LIBRARY
+        place += f", called from {caller.file}:{caller.number}"
+    if strict:
+        raise RuntimeError(f"xla_optim.capture cannot record {place}: {cause}. {remedy}")
+    if line not in reported:
+        reported[line] = Obstacle(cause, remedy, [caller, line])
+        message = f"xla_optim.capture traces {place} on every call: {cause}. {remedy}"
         warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)

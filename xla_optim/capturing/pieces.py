@@ -38,17 +38,17 @@ class Usage:
 class CapturedGraph:
     """What our back end makes of one graph."""
 
-    def __init__(self, graph: fx.GraphModule, reporter: Reporter) -> None:
+    def __init__(self, graph: fx.GraphModule, report: Reporter) -> None:
         self.usage = Usage(screening.input_forms(graph), weakref.ref(self))
-        self._reporter = reporter
-        unfit = screening.by_kind(graph)
-        self._obstacles = [obstacle for obstacle in unfit.values() if obstacle]
-        self._run = _split(graph, unfit, reporter)
+        self._report = report
+        unrecordable = screening.find_by_inspection(graph)
+        self._obstacles = [obstacle for obstacle in unrecordable.values() if obstacle]
+        self._run = _split(graph, unrecordable, report)
 
     def run(self, *inputs: Any) -> Sequence[Any]:
         if not self.usage.calls:
             for obstacle in self._obstacles:
-                self._reporter.report(obstacle)
+                self._report(obstacle)
         self.usage.calls += 1
         return self._run(*inputs)
 
@@ -56,8 +56,8 @@ class CapturedGraph:
 class _Piece:
     """Operations on XLA tensors alone, recorded on first use under each set of modes."""
 
-    def __init__(self, graph: fx.GraphModule, reporter: Reporter) -> None:
-        self._graph, self._reporter = graph, reporter
+    def __init__(self, graph: fx.GraphModule, report: Reporter) -> None:
+        self._graph, self._report = graph, report
         self._variants: dict[object, _Run] = {}
 
     def run(self, *inputs: Tensor) -> Sequence[Any]:
@@ -71,20 +71,20 @@ class _Piece:
 
     def _prepare(self, inputs: Sequence[Tensor]) -> _Run:
         try:
-            unfit = screening.by_trial(self._graph, inputs)
-            if not unfit:
-                return functools.partial(replay, Recording(self._graph, inputs, self._reporter))
+            unrecordable = screening.find_by_trial(self._graph, inputs)
+            if not unrecordable:
+                return functools.partial(replay, Recording(self._graph, inputs, self._report))
         except Exception as error:
             cause = f"recording it failed with {type(error).__name__}: {error}".partition("\n")[0]
             remedy = "Capture the modules around it."
             return functools.partial(self._as_usual, Obstacle(cause, remedy))
-        for obstacle in filter(None, unfit.values()):
-            self._reporter.report(obstacle)
-        return _split(self._graph, unfit, self._reporter)
+        for obstacle in filter(None, unrecordable.values()):
+            self._report(obstacle)
+        return _split(self._graph, unrecordable, self._report)
 
     def _as_usual(self, obstacle: Obstacle, *inputs: Tensor) -> Sequence[Any]:
         results: Sequence[Any] = self._graph.forward(*inputs)  # The user's own error comes first.
-        self._reporter.report(obstacle.at(screening.operations(self._graph)[0]))
+        self._report(obstacle.at(screening.operations(self._graph)[0]))
         return results
 
 
@@ -94,11 +94,11 @@ class _Stage(NamedTuple):
     outputs: list[fx.Node]
 
 
-def _split(graph: fx.GraphModule, unfit: Collection[fx.Node], reporter: Reporter) -> _Run:
-    """Runs the unfit operations as usual, and each stretch between them as a piece."""
+def _split(graph: fx.GraphModule, unrecordable: Collection[fx.Node], report: Reporter) -> _Run:
+    """Runs the unrecordable operations as usual, and each stretch between them as a piece."""
     operations = screening.operations(graph)
-    as_usual = set(unfit)
-    for node in operations if unfit else ():
+    as_usual = set(unrecordable)
+    for node in operations if unrecordable else ():
         # A piece leaves the modes as it found them, and hands on tensors, never tuples.
         is_item = node.target is operator.getitem and screening.is_tuple(node.args[0])
         if screening.sets_modes(node) or (is_item and node.args[0] in as_usual):
@@ -107,7 +107,7 @@ def _split(graph: fx.GraphModule, unfit: Collection[fx.Node], reporter: Reporter
     stages = []
     for is_usual, group in itertools.groupby(operations, as_usual.__contains__):
         part, inputs, outputs = _extract(graph, list(group))
-        run = part.forward if is_usual or not inputs else _Piece(part, reporter).run
+        run = part.forward if is_usual or not inputs else _Piece(part, report).run
         stages.append(_Stage(run, inputs, outputs))
     arguments = [node for node in graph.graph.nodes if node.op == "placeholder"]
     results = list(graph.graph.nodes)[-1].args[0]

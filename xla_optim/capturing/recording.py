@@ -39,14 +39,14 @@ class Lowered(NamedTuple):
         return results
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     requires_grad: bool
     is_leaf: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Form":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         return cls(tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_leaf)
 
 
@@ -56,13 +56,13 @@ class Recording:
     The forward node gives the results, the new values of the `written` inputs, and the activations.
     """
 
-    def __init__(self, graph: fx.GraphModule, inputs: Sequence[Tensor], reporter: Reporter) -> None:
+    def __init__(self, graph: fx.GraphModule, inputs: Sequence[Tensor], report: Reporter) -> None:
         if not all(is_plain(x) and xla_runtime.is_functional(x) for x in inputs):
             raise TypeError("an input is a tensor subclass")
         self.graph, self.modes, self.device = graph, Modes.current(), inputs[0].device
-        self.forms = list(map(Form.of, inputs))
+        self.forms = list(map(TensorSpec.of, inputs))
         self.differentiable = [i for i, form in enumerate(self.forms) if form.requires_grad]
-        self._reporter = reporter
+        self._report = report
         self._backwards: dict[object, tuple[Lowered, list[int]]] = {}
         xla_graphs.trace_in_isolation(self.device, functools.partial(self._trace_forward, inputs))
         saved = functools.reduce(operator.or_, (x.saved for x in self.reaches.values()), 0)
@@ -75,7 +75,7 @@ class Recording:
         self.wirings: dict[object, Any] = {}
 
     def report(self, obstacle: Obstacle) -> None:
-        self._reporter.report(obstacle.at(screening.operations(self.graph)[-1]))
+        self._report(obstacle.at(screening.operations(self.graph)[-1]))
 
     def backward(
         self,
@@ -102,7 +102,7 @@ class Recording:
             return tensor.detach() if slot is None else activations[slot]
 
         with (
-            xla_random.borrowed(self.device),
+            xla_random.fork_rng(self.device),
             self.modes.applied(),
             saved_tensors_hooks(choose, lambda tensor: tensor),
         ):
@@ -110,7 +110,7 @@ class Recording:
 
     def _trace_forward(self, examples: Sequence[Tensor]) -> None:
         sources = xla_graphs.placeholders(self.forms, examples, self.device)
-        leaves, inputs = screening.stand_ins(sources, self.forms)
+        leaves, inputs = screening.trial_copies(sources, self.forms)
         versions = list(map(autograd.version, inputs))
         saved: list[Tensor] = []
         saved_ids: list[int | None] = []
@@ -121,7 +121,7 @@ class Recording:
             return saved[-1]
 
         with (
-            xla_random.borrowed(self.device),
+            xla_random.fork_rng(self.device),
             self.modes.applied(),
             saved_tensors_hooks(note, lambda tensor: tensor),
         ):
@@ -154,7 +154,7 @@ class Recording:
         }
         slot_of: dict[int | None, int] = {tensor_id: slot for slot, tensor_id in enumerate(chosen)}
         self._activation_slots = list(map(slot_of.get, ids))
-        self.activation_forms = list(map(Form.of, chosen.values()))
+        self.activation_forms = list(map(TensorSpec.of, chosen.values()))
         return list(chosen.values())
 
     def _trace_backward(
@@ -164,9 +164,9 @@ class Recording:
         cotangents: Sequence[Tensor],
         modes: Modes,
     ) -> tuple[Lowered, list[int]]:
-        forms = [*self.forms, *self.activation_forms, *map(Form.of, cotangents)]
+        forms = [*self.forms, *self.activation_forms, *map(TensorSpec.of, cotangents)]
         sources = xla_graphs.placeholders(forms, examples, self.device)
-        leaves, inputs = screening.stand_ins(sources[: len(self.forms)], self.forms)
+        leaves, inputs = screening.trial_copies(sources[: len(self.forms)], self.forms)
         results = self.retrace(inputs, sources[len(inputs) : -len(given)])
         with modes.applied():
             grads = torch.autograd.grad(

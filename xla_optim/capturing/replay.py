@@ -19,7 +19,7 @@ from torch import Tensor
 from xla_optim.capturing import launching
 from xla_optim.capturing.dependencies import members
 from xla_optim.capturing.obstacles import Obstacle
-from xla_optim.capturing.recording import Form, Recording
+from xla_optim.capturing.recording import Recording, TensorSpec
 from xla_optim.compat import autograd, xla_random, xla_runtime, xla_writes
 from xla_optim.compat.tensors import storage_id
 
@@ -41,10 +41,8 @@ def replay(recording: Recording, *inputs: Tensor) -> Sequence[Any]:
         first_seed, seed = xla_random.running_seed(device), xla_random.seed_tensor(device)
         xla_random.move_to(device, xla_random.after_draws(first_seed, recording.draws))
     outputs = recording.forward([*inputs, seed])
-    count, first_activation = (
-        recording.result_count,
-        recording.result_count + len(recording.written),
-    )
+    count = recording.result_count
+    first_activation = count + len(recording.written)
     results = list(map(xla_writes.wrap, outputs[:count]))
     if recording.written:
         _write_back(recording, inputs, outputs[count:first_activation])
@@ -99,7 +97,7 @@ class ForwardPass:
         self._nodes: dict[int, weakref.ref[Any]] = {}
         self._passes: dict[int, _BackwardPass] = {}
         self._freed = 0
-        self._call = launching.running_call()
+        self._call = launching.calls.running
         if self._call:
             self._call.passes.add(self)
 
@@ -116,17 +114,17 @@ class ForwardPass:
             self._nodes[result] = weakref.ref(tensor.grad_fn)
             if result in recording.interior:
                 self._interior.append((weakref.ref(tensor), autograd.lasting_hooks_of(tensor)))
-        # A result itself would lead back here, through its node.
+        # Results are saved detached, since their nodes refer to this object and would form a cycle.
         saved.update((len(inputs) + x, results[x].detach()) for x in recording.saved_results)
         self._saved = {place: (x, autograd.version(x)) for place, x in saved.items()}
 
     def saved_inputs(self) -> list[Tensor | None]:
-        """As they are now: autograd too would see a change made through `.data`."""
+        """The saved inputs with their present values: autograd too sees a change to `.data`."""
         found = map(self._saved.get, range(len(self.recording.forms)))
         return [saved and saved[0] for saved in found]
 
     def backward_pass(self) -> "_BackwardPass":
-        """The one that is running."""
+        """The state of the backward pass that is running now."""
         number = autograd.current_pass()
         if number not in self._passes:
             self._passes[number] = _BackwardPass(self)
@@ -135,7 +133,7 @@ class ForwardPass:
         return self._passes[number]
 
     def check(self, result: int) -> None:
-        """Raises where autograd would have."""
+        """Raises autograd's errors for saved tensors that were freed or changed in place."""
         reach = self.recording.reaches[result]
         if reach.saving_steps & self._freed:
             raise RuntimeError(
@@ -166,7 +164,7 @@ class ForwardPass:
             self._freed |= passed
             reaches = self.recording.reaches
             steps = [reaches[x].saving_steps for x, node in self._nodes.items() if node()]
-            # What is still alive at a sync becomes an output of the graph.
+            # Activations are dropped early, because a sync makes outputs of all live tensors.
             if all(own & self._freed for own in steps if own):
                 self.activations, self._saved = [None] * len(self.activations), {}
 
@@ -178,7 +176,7 @@ class _BackwardPass:
         self._forward, self._recording = forward, forward.recording
         self._cotangents: dict[int, Tensor] = {}
         self._grads: dict[int, Tensor] = {}
-        self._woken: set[int] = set()
+        self._sent_tokens: set[int] = set()
         self.passed_steps = 0
 
     @functools.cached_property
@@ -198,14 +196,17 @@ class _BackwardPass:
             self.passed_steps |= self._recording.reaches[result].saving_steps
         if self._obstacle is None:
             self._cotangents[result] = cotangent
-            return [*map(self.wake, groups), *[None] * len(nearest)]
+            return [*map(self.token_gradient, groups), *[None] * len(nearest)]
         self._recording.report(Obstacle(self._obstacle, _STEPWISE_REMEDY))
-        return [*map(self.wake, groups), *self._step_back(result, cotangent, nearest, tokens)]
+        return [
+            *map(self.token_gradient, groups),
+            *self._trace_gradient(result, cotangent, nearest, tokens),
+        ]
 
-    def wake(self, group: int) -> Tensor | None:
-        """A gradient for the group's token, once. With none, torch 2.5 changes threads."""
-        is_first = group not in self._woken
-        self._woken.add(group)
+    def token_gradient(self, group: int) -> Tensor | None:
+        """A dummy gradient, sent once: without one, torch 2.5 runs `_Inputs` on another thread."""
+        is_first = group not in self._sent_tokens
+        self._sent_tokens.add(group)
         return xla_writes.wrap(self._recording.token) if is_first else None
 
     def add(self, grads: Iterable[tuple[int, Tensor | None]]) -> None:
@@ -220,7 +221,7 @@ class _BackwardPass:
             self.add(self._recording.backward(inputs, activations, cotangents).items())
         return [self._grads.pop(place, None) for place in self._forward.wiring.groups[group]]
 
-    def _step_back(
+    def _trace_gradient(
         self, result: int, cotangent: Tensor, nearest: list[int], tokens: list[Tensor]
     ) -> Sequence[Tensor | None]:
         """Traces the gradient as usual, as far as the nearest results, and returns theirs."""
@@ -247,7 +248,7 @@ class _BackwardPass:
         """An autograd graph of the operations. Values that autograd has not saved do not matter."""
         forward, recording = self._forward, self._recording
 
-        def or_zeros(tensor: Tensor | None, form: Form) -> Tensor:
+        def or_zeros(tensor: Tensor | None, form: TensorSpec) -> Tensor:
             if tensor is None:
                 return torch.zeros(form.shape, dtype=form.dtype, device=recording.device)
             return (
@@ -309,7 +310,7 @@ class _Rejoin(torch.autograd.Function):
         forward, group = ctx.place
         running = forward.backward_pass()
         running.add(zip(forward.wiring.groups[group], grads, strict=True))
-        return None, running.wake(group)
+        return None, running.token_gradient(group)
 
 
 _join_inputs, _attach_result, _rejoin = map(autograd.direct_apply, (_Inputs, _Result, _Rejoin))

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle
-from xla_optim.compat import autograd, dynamo, xla_graphs, xla_random
+from xla_optim.compat import autograd, dynamo, xla_counters, xla_graphs, xla_random
 from xla_optim.compat.tensors import storage_id
 
-# An operation with no obstacle is one that nobody expects to be recorded, such as a view.
-Unfit: TypeAlias = dict[fx.Node, Obstacle | None]
+# Operations that must run as usual. Those that deserve no warning, such as views, map to None.
+Unrecordable: TypeAlias = dict[fx.Node, Obstacle | None]
 
 _OFF_DEVICE = Obstacle(
     "it uses a tensor that is not on the XLA device",
@@ -46,7 +46,7 @@ def operations(graph: fx.GraphModule) -> list[fx.Node]:
 
 
 def is_subgraph(node: fx.Node) -> bool:
-    """The body of a custom autograd function, for example."""
+    """Whether the node names a nested graph, such as the body of a custom autograd function."""
     return node.op == "get_attr" and not _tensors(dynamo.example_of(node))
 
 
@@ -64,57 +64,46 @@ def input_forms(graph: fx.GraphModule) -> tuple[object, ...]:
     return tuple((str(x.shape), x.dtype, x.device, x.requires_grad) for x in _tensors(examples))
 
 
-def by_kind(graph: fx.GraphModule) -> Unfit:
-    """What shows from Dynamo's own trace, with nothing run."""
-    unfit: Unfit = {}
+def find_by_inspection(graph: fx.GraphModule) -> Unrecordable:
+    """Finds the operations that Dynamo's own trace rules out, without running anything."""
+    unrecordable: Unrecordable = {}
     for node in operations(graph):
         values = tree_leaves([dynamo.example_of(x) for x in (node, *node.all_input_nodes)])
         tensors = _tensors(values)
+        sizes = [size for tensor in tensors for size in tensor.shape]
         on_xla = [x for x in tensors if x.device.type == "xla"]
-        is_special = _CHANGES_OBJECT.fullmatch(_name(node))
-        if any(isinstance(x, torch.SymInt) for x in [*values, *_sizes(tensors)]):
-            unfit[node] = _DYNAMIC.at(node)
+        is_special = _CHANGES_OBJECT.fullmatch(str(getattr(node.target, "__name__", node.target)))
+        if any(isinstance(x, torch.SymInt) for x in [*values, *sizes]):
+            unrecordable[node] = _DYNAMIC.at(node)
         elif len({x.device for x in tensors}) > 1:
-            unfit[node] = _OFF_DEVICE.at(node)
-        elif _is_custom_op(node.target):
-            unfit[node] = _CUSTOM_OP.at(node) if on_xla else None
+            unrecordable[node] = _OFF_DEVICE.at(node)
+        elif xla_graphs.is_custom_op(node.target):
+            unrecordable[node] = _CUSTOM_OP.at(node) if on_xla else None
         elif (tensors and not on_xla) or node.op in ("get_attr", "call_module") or is_special:
-            unfit[node] = None
-    return unfit
+            unrecordable[node] = None
+    return unrecordable
 
 
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
-
-
-def _is_custom_op(target: Any) -> bool:
-    """torch_xla's own ops, such as its attention kernels, are pure."""
-    if not isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return False
-    return str(target).partition(".")[0] not in ("aten", "prims", "xla")
-
-
-def by_trial(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Unfit:
+def find_by_trial(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Unrecordable:
     """Traces forward and backward on copies of real tensors, where a read does no harm."""
-
     modes, host_seed = Modes.current(), torch.get_rng_state()
 
-    def run() -> Unfit:
-        with xla_random.borrowed(inputs[0].device), modes.applied():
-            return _TrialRun(graph, stand_ins(inputs, inputs)[1]).finish()
+    def run() -> Unrecordable:
+        with xla_random.fork_rng(inputs[0].device), modes.applied():
+            return _TrialRun(graph, trial_copies(inputs, inputs)[1]).finish()
 
-    unfit = xla_graphs.trace_in_isolation(inputs[0].device, run)
+    unrecordable = xla_graphs.trace_in_isolation(inputs[0].device, run)
     for _ in range(_REPEATS):
-        if not any(unfit.values()):
+        if not any(unrecordable.values()):
             break
         again = xla_graphs.trace_in_isolation(inputs[0].device, run)
-        unfit = {node: obstacle for node, obstacle in unfit.items() if node in again}
-    if any(unfit.values()):
+        unrecordable = {node: obstacle for node, obstacle in unrecordable.items() if node in again}
+    if any(unrecordable.values()):
         torch.set_rng_state(host_seed)
-    return unfit
+    return unrecordable
 
 
-def stand_ins(
+def trial_copies(
     values: Sequence[Tensor], examples: Sequence[Any]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Copies of `values` that autograd treats like the examples, and the leaves under them."""
@@ -133,24 +122,24 @@ class _TrialRun(fx.Interpreter):
         self._inputs, self._device = inputs, inputs[0].device
         self._input_of = {storage_id(tensor): i for i, tensor in enumerate(inputs)}
         self._operations = operations(graph)
-        self._unfit: Unfit = {}
+        self._unrecordable: Unrecordable = {}
         self._written: dict[fx.Node, list[int]] = {}  # Storages.
         self._hooked: set[autograd.Node] = set()
-        self._host_work, self._seed = xla_graphs.host_work(), 0
+        self._host_work, self._seed = xla_counters.host_work(), 0
 
-    def finish(self) -> Unfit:
+    def finish(self) -> Unrecordable:
         before = Modes.current()
         outputs = self.run(*self._inputs, enable_io_processing=False)
         if Modes.current() != before:
-            self._unfit.update(dict.fromkeys(filter(sets_modes, self._operations)))
+            self._unrecordable.update(dict.fromkeys(filter(sets_modes, self._operations)))
         self._find_shared_memory(outputs)
         roots = [x for x in outputs if x.requires_grad]
-        if roots and not self._unfit:
+        if roots and not self._unrecordable:
             self._seed = xla_random.running_seed(self._device)
             wanted = [x for x in self._inputs if x.requires_grad]
             ones = list(map(torch.ones_like, roots))
             torch.autograd.grad(roots, wanted, ones, allow_unused=True)
-        return self._unfit
+        return self._unrecordable
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op in ("placeholder", "output"):
@@ -164,23 +153,25 @@ class _TrialRun(fx.Interpreter):
         self._written[n] = list(map(storage_id, written))
         for place in map(self._input_of.get, self._written[n]):
             if place is not None and self._inputs[place].requires_grad:
-                self._unfit.setdefault(n)  # Only autograd itself can rewrite an input's history.
+                self._unrecordable.setdefault(
+                    n
+                )  # Only autograd itself can rewrite an input's history.
         for tensor in (*written, *_tensors(value)):
             for step in autograd.upstream_first(tensor.grad_fn, self._hooked):
                 step.register_hook(functools.partial(self._check_gradient, n))
         return value
 
     def _check_host_work(self, node: fx.Node) -> None:
-        before, self._host_work = self._host_work, xla_graphs.host_work()
+        before, self._host_work = self._host_work, xla_counters.host_work()
         if self._host_work != before:
-            self._unfit[node] = _FALLBACK.at(node)
+            self._unrecordable[node] = _FALLBACK.at(node)
 
     def _check_gradient(self, node: fx.Node, *_: Any) -> None:
         self._check_host_work(node)
         before, self._seed = self._seed, xla_random.running_seed(self._device)
         if self._seed != before:
             cause = "its gradient draws random numbers"
-            self._unfit[node] = Obstacle(cause, "Draw them in the forward pass.").at(node)
+            self._unrecordable[node] = Obstacle(cause, "Draw them in the forward pass.").at(node)
 
     def _find_shared_memory(self, outputs: Sequence[Tensor]) -> None:
         """A node's results are new tensors. So views of inputs, or of each other, stay out."""
@@ -190,14 +181,10 @@ class _TrialRun(fx.Interpreter):
             made = shared & {*map(storage_id, _tensors(self.env[node])), *self._written[node]}
             taken = map(storage_id, _tensors([self.env[x] for x in node.all_input_nodes]))
             if made.intersection(taken):
-                self._unfit.setdefault(node)
-        if shared and not self._unfit:
-            self._unfit = dict.fromkeys(self._operations)
+                self._unrecordable.setdefault(node)
+        if shared and not self._unrecordable:
+            self._unrecordable = dict.fromkeys(self._operations)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _sizes(tensors: list[Tensor]) -> list[Any]:
-    return [size for tensor in tensors for size in tensor.shape]

@@ -30,12 +30,12 @@ def after_this_pass(callback: Callable[[], None]) -> None:
 
 
 def direct_apply(function: Any) -> Any:
-    """Its `apply`, less the Python that looks through the arguments for functorch's wrappers."""
+    """An autograd function's `apply`, without its slow search for functorch's wrappers."""
     return super(torch.autograd.Function, function).apply
 
 
 def lasting_hooks_of(result: Tensor) -> dict[int, Any]:
-    """The dictionary that its gradient hooks will go into, which outlives the tensor."""
+    """The dictionary that will hold the result's gradient hooks. It outlives the tensor."""
     hooks: Any = OrderedDict()
     result._backward_hooks = hooks
     result.grad_fn._register_hook_dict(result)  # type: ignore[union-attr]

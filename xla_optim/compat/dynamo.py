@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -47,17 +47,10 @@ class Break(NamedTuple):
     stack: list[traceback.FrameSummary]
 
 
-class Watcher(Protocol):
-    """Takes part in one compile."""
-
-    def may_inline(self, code: CodeType, owner: type | None) -> bool:
-        """`owner` is the class of the call's first argument."""
-
-    def checks(self) -> list[Iterator[bool]]:
-        """Endless answers to whether the compiled frame may run, asked for once a call.
-
-        They must run no Python, because a guard swallows exceptions, Ctrl-C among them.
-        """
+# Is given a function's code, and the class of the call's first argument.
+InlineRule = Callable[[CodeType, type | None], bool]
+# Gives endless iterators. Compiled code runs only if the next item of each is true.
+GuardSource = Callable[[], list[Iterator[bool]]]
 
 
 class Frame:
@@ -86,7 +79,7 @@ class Frame:
         return self._convert(self._frame, self._cache, self._state)
 
     def run_as_python(self, *, and_callees: bool = False) -> Any:
-        """Before torch 2.7 that holds for all later calls, under `torch.compile` too."""
+        """Leaves this call uncompiled. Before torch 2.7, all later calls of its code are too."""
         if not hasattr(types, "ConvertFrameReturn"):
             flags: Any = torch._C._dynamo.eval_frame
             return flags.skip_code_recursive_flag if and_callees else None
@@ -95,7 +88,7 @@ class Frame:
         strategy = kinds.FrameExecStrategy(skip, skip if and_callees else default)
         return types.ConvertFrameReturn(strategy, apply_to_code=False)
 
-    def compile(self, watcher: Watcher) -> tuple[Any, Break | None]:
+    def compile(self, may_inline: InlineRule, checks: GuardSource) -> tuple[Any, Break | None]:
         """The compiled code, or None, and the first place that Dynamo could not follow."""
         breaks: list[Break | None] = [None]
         is_skipped = trace_rules.check
@@ -105,7 +98,7 @@ class Frame:
 
         with (
             _our_settings(),
-            _watched(watcher),
+            _with_our_guards(may_inline, checks),
             _noting_breaks(breaks),
             patch.object(trace_rules, "check", is_other_and_skipped),
         ):
@@ -113,7 +106,7 @@ class Frame:
         return (result if getattr(result, "guarded_code", result) else None), breaks[-1]
 
 
-def optimizer(
+def compile_decorator(
     backend: Callable[[fx.GraphModule, list[Any]], Callable[..., Any]],
     on_frame: Callable[[Frame], Any],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -161,7 +154,7 @@ def stack_of_error(error: Exception) -> list[traceback.FrameSummary]:
 
 @contextlib.contextmanager
 def _our_settings() -> Iterator[None]:
-    """Dynamo's own advice is left out too: it is about settings that capture does not follow."""
+    """Also silences Dynamo's advice, which is about settings that capture overrides."""
     known = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     with (
         config.patch(known),
@@ -173,7 +166,7 @@ def _our_settings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watched(watcher: Watcher) -> Iterator[None]:
+def _with_our_guards(may_inline: InlineRule, checks: GuardSource) -> Iterator[None]:
     inline = InstructionTranslatorBase.inline_user_function_return
     add_ambient_guards = output_graph.OutputGraph.init_ambient_guards
 
@@ -181,7 +174,7 @@ def _watched(watcher: Watcher) -> Iterator[None]:
         owner = None
         with contextlib.suppress(NotImplementedError):
             owner = args[0].python_type() if args else None
-        if not watcher.may_inline(function.get_code(), owner):
+        if not may_inline(function.get_code(), owner):
             raise exc.Unsupported(KEPT_OUT)
         return inline(translator, function, args, kwargs)
 
@@ -191,7 +184,7 @@ def _watched(watcher: Watcher) -> Iterator[None]:
 
     def build_guard(builder: Any, _: Any) -> None:
         description = ["a global hook, a method of a class or autocast changed"]
-        answers = map(all, zip(*watcher.checks(), strict=True))
+        answers = map(all, zip(*checks(), strict=True))
         builder.guard_manager.root.add_lambda_guard(functools.partial(next, answers), description)
 
     def refuse_checkpoint(*_: Any) -> None:
@@ -206,7 +199,7 @@ def _watched(watcher: Watcher) -> Iterator[None]:
         yield
 
 
-# The reason of a break that `Watcher.may_inline` asked for.
+# The reason of a break at a call that `may_inline` refused.
 KEPT_OUT = "a call that capture leaves to Python"
 
 

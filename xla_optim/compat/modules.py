@@ -1,5 +1,6 @@
-"""How `nn.Module.__call__` can be redirected for one module, as `Module.compile` does."""
+"""The private parts of `nn.Module`, above all how its call is redirected by `Module.compile`."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,20 @@ from torch import nn
 
 # The method that runs a module's hooks and its `forward`.
 UNCOMPILED_CALL = "_call_impl"
+# The dictionaries of the forward and backward hooks that apply to every module.
+GLOBAL_HOOKS = [
+    hooks
+    for name, hooks in vars(nn.modules.module).items()
+    if re.match("_global_(for|back)ward", name) and isinstance(hooks, dict)
+]
+
+
+def is_initialized(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def without_compile_wrapper(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
 
 
 def redirect_calls(module: nn.Module, target: Callable[..., Any] | None) -> None:

@@ -11,13 +11,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from xla_optim.compat import xla_runtime
+from xla_optim.compat import xla_counters, xla_runtime
 from xla_optim.compat.xla_builder import Computation
 from xla_optim.compat.xla_runtime import bindings, current
 from xla_optim.compat.xla_writes import without_wrappers
-
-# The name of the torch_xla counter that counts the nodes that `call` records.
-REPLAY_COUNTER = "CapturedNode"
 
 _T = TypeVar("_T")
 
@@ -26,16 +23,10 @@ def is_started() -> bool:
     return xla_runtime.is_imported() and bool(bindings()._xla_runtime_is_initialized())
 
 
-def tensors_made() -> int:
-    """Changes whenever an op is recorded."""
-    return bindings()._xla_counter_value("CreateXlaTensor") or 0
-
-
-def host_work() -> int:
-    """Changes whenever a value is read from a device, or an op falls back to the CPU."""
-    reads = (bindings()._xla_metric_data("TransferFromDeviceTime") or [0])[0]
-    names = [name for name in bindings()._xla_counter_names() if name.startswith("aten::")]
-    return int(reads + sum(map(bindings()._xla_counter_value, names)))
+def is_custom_op(target: object) -> bool:
+    """Whether it is an op from outside torch and torch_xla, and so may have side effects."""
+    is_op = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_op and str(target).partition(".")[0] not in ("aten", "prims", "xla")
 
 
 def matmul_precision() -> str | None:
@@ -103,7 +94,7 @@ def placeholders(
 def _real_placeholders(
     forms: Sequence[Any], examples: Sequence[Tensor | None], device: torch.device
 ) -> Iterator[Tensor]:
-    """Before torch_xla 2.7 they need buffers. To spare memory, weights lend their own."""
+    """Before torch_xla 2.7 a placeholder needs a buffer. To spare memory, it shares a weight's."""
     bindings()._xla_wait_device_ops([])  # Until then, results have no buffers to ask about.
     lent = set()
     for form, example in itertools.zip_longest(forms, examples):
@@ -141,8 +132,8 @@ def lower(
 
 
 def call(computation: Computation, operands: list[Tensor]) -> list[Tensor]:
-    """Records one node, and returns its results bare."""
-    bindings()._xla_increment_counter(REPLAY_COUNTER, 1)
+    """Records one node, and returns its results without functional wrappers."""
+    bindings()._xla_increment_counter(xla_counters.CAPTURED_NODES, 1)
     operands = current(operands)
     with without_wrappers():
         return list(bindings()._xla_user_computation("xla::captured", operands, computation))

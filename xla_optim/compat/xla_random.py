@@ -19,7 +19,7 @@ from xla_optim.compat.xla_runtime import bindings
 _MULTIPLIER, _INCREMENT, _MODULUS = 214013, 2531011, 2**64
 _MAX_DRAWS = 10**6
 
-_true_bases: dict[str, int] = {}  # By device, while torch_xla holds another.
+_real_bases: dict[str, int] = {}  # By device, while torch_xla holds another.
 
 
 def running_seed(device: torch.device) -> int:
@@ -28,10 +28,10 @@ def running_seed(device: torch.device) -> int:
 
 def move_to(device: torch.device, seed: int) -> None:
     """Sets the running seed, and leaves what the next sync does as it was."""
-    name, set_seeds = str(device), watch_seeds()
-    if name not in _true_bases:
+    name, set_seeds = str(device), wrap_seed_bindings()
+    if name not in _real_bases:
         bindings()._get_base_seed_as_tensor(name)  # This rewinds the running seed to the base.
-        _true_bases[name] = running_seed(device)
+        _real_bases[name] = running_seed(device)
     set_seeds(seed, name)
 
 
@@ -43,11 +43,11 @@ def seed_tensor(device: torch.device) -> Tensor:
 
 
 @contextlib.contextmanager
-def borrowed(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Draws inside the block start from `seed`, and do not count."""
+def fork_rng(device: torch.device) -> Iterator[None]:
+    """Puts the generator back afterwards, as `torch.random.fork_rng` does."""
     before = running_seed(device)
     try:
-        move_to(device, before if seed is None else seed)
+        move_to(device, before)
         yield
     finally:
         move_to(device, before)
@@ -73,20 +73,20 @@ def _jump(draws: int) -> tuple[int, int]:
 
 
 @functools.cache
-def watch_seeds() -> Any:
+def wrap_seed_bindings() -> Any:
     """Wraps the two bindings that change the base seed. Returns the bare one that sets it."""
     set_seeds, sync = bindings()._xla_set_rng_seed, bindings()._xla_step_marker
 
-    def set_for_good(seed: int, device: str = "") -> None:
-        _true_bases.pop(_full_name(device), None)
+    def set_and_forget_base(seed: int, device: str = "") -> None:
+        _real_bases.pop(_full_name(device), None)
         set_seeds(seed, device)
 
     def sync_from_true_base(device: str = "", *args: Any, **kwargs: Any) -> None:
-        if _true_bases and (base := _true_bases.pop(_full_name(device), None)) is not None:
+        if _real_bases and (base := _real_bases.pop(_full_name(device), None)) is not None:
             set_seeds(base, device)
         sync(device, *args, **kwargs)
 
-    bindings()._xla_set_rng_seed = torch.compiler.disable(set_for_good)
+    bindings()._xla_set_rng_seed = torch.compiler.disable(set_and_forget_base)
     bindings()._xla_step_marker = torch.compiler.disable(sync_from_true_base)
     return set_seeds
 
@@ -95,11 +95,11 @@ def launch(device: torch.device) -> None:
     """Launches what is pending, and leaves the generator as if there had been no sync."""
     running = running_seed(device)
     move_to(device, running)
-    base = _true_bases[str(device)]
+    base = _real_bases[str(device)]
     try:
         xla_runtime.sync(device)
     finally:
-        _true_bases[str(device)] = base
+        _real_bases[str(device)] = base
         move_to(device, running)
 
 

@@ -6,6 +6,7 @@ import platform
 import torch
 
 from xla_optim import __version__, config, optimizers, shim
+from xla_optim.build_cache import BuildError
 from xla_optim.compat import xla_runtime
 from xla_optim.tools.cli import check
 from xla_optim.tools.cli.devices import NO_ACCELERATOR, describe_xla, outside_xla
@@ -48,9 +49,11 @@ def run(args: argparse.Namespace) -> int:
         for name in _EXAMPLES:
             _show(f"{name} on {device.type}", _backend(name, device))
 
-    status = shim.status() if mismatch else shim.build()
-    built = f"built at {status.path}" if status.built else f"not built: {status.reason}"
-    _show("shim", f"{'on' if status.enabled else 'off'}, {built}")
+    try:
+        built = "not built: the versions do not match" if mismatch else f"built at {shim.build()}"
+    except BuildError as error:
+        built = f"not built: {error}"
+    _show("shim", f"{'on' if shim.is_enabled() else 'off'}, {built}")
     _show("cache", str(config.cache_dir()))
     _show("settings", " ".join(f"{name}={x}" for name, x in config.settings().items()) or "none")
     if args.check:

@@ -18,7 +18,6 @@ from xla_optim.tools.profiler.replicas import profile_replicas
 from xla_optim.tools.profiler.report import Report
 from xla_optim.tools.profiler.script import as_main_program, run_main
 from xla_optim.tools.profiler.session import DEFAULT_WARMUP, profile_into
-from xla_optim.tools.profiler.text import render_text
 
 _FAULTS = ("sync", "recompile", "fallback")
 _FOUND_FAULT, _CANNOT_PROFILE = 1, 2
@@ -94,7 +93,7 @@ class _Output:
             whole = {"command": command, "exit_code": exit_code, "reports": replicas}
             self._streams.print(json.dumps(whole, indent=2))
         else:
-            self._streams.print("\n".join(f"\n{render_text(report)}" for report in reports))
+            self._streams.print("\n".join(f"\n{report}" for report in reports))
         return exit_code or self._verdict() or (0 if all(written) else _CANNOT_PROFILE)
 
     def _verdict(self) -> int:

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def apply_arguments(args: argparse.Namespace) -> None:
     """Through the environment, which the script and its workers inherit."""
     try:
-        swap.reach_child_processes(capture=args.capture, texts=args.option)
+        swap.export_settings(capture=args.capture, texts=args.option)
     except ValueError as error:
         args.refuse(str(error))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from xla_optim.compat import xla_graphs, xla_runtime
+from xla_optim.compat import xla_counters, xla_runtime
 
 # torch_xla implements `.item()` as a CPU fallback of this op. To a user it is a host read.
 _SCALAR_READ = "aten::_local_scalar_dense"
@@ -111,7 +111,7 @@ def _running_totals(metrics: Any) -> dict[str, float]:
         # Each execution looks its graph up first. ExecuteTime would lag: it is asynchronous.
         "executions": count("CachedCompile") + count("UncachedCompile"),
         "dynamo_executions": samples("RunCachedGraphInputData")[0],
-        "captured_nodes": count(xla_graphs.REPLAY_COUNTER),
+        "captured_nodes": count(xla_counters.CAPTURED_NODES),
         "transfers": samples("TransferFromDeviceTime")[0],
         **{name: count(name) for name in metrics.executed_fallback_ops()},
     }

@@ -2,15 +2,17 @@
 
 import statistics
 
+from xla_optim.capturing import obstacles
 from xla_optim.conversion import equivalent
-from xla_optim.tools.profiler import obstacles, remedies
+from xla_optim.source_files import display_path
+from xla_optim.tools.profiler import remedies
 from xla_optim.tools.profiler.ledger import Transfer
 from xla_optim.tools.profiler.meta_timer import MetaTimer
 from xla_optim.tools.profiler.recorder import KEPT_STEPS, Recorder
 from xla_optim.tools.profiler.report import Finding, Kind, Report
 from xla_optim.tools.profiler.sites import Site
 from xla_optim.tools.profiler.tally import Tally
-from xla_optim.tools.profiler.text import plural
+from xla_optim.tools.profiler.text import plural, render_text
 from xla_optim.tools.profiler.tracing import RankedOp
 
 # Meta references are worth a finding once they are this part of the optimizer's op time.
@@ -37,10 +39,10 @@ def fill_report(report: Report, recorder: Recorder) -> None:
     report.ops = [entry.op for entry in ranking]
     report.findings = _findings(report, recorder, ranking) if recorder.used_xla else []
     report.advice = _advice(report, recorder) if recorder.used_xla else []
-    replayed = report.warmup.captured_nodes + report.steady.captured_nodes > 0
-    report.uncaptured = obstacles.uncaptured(recorder.earlier_obstacles, replayed=replayed)
+    report.uncaptured = _uncaptured(report, recorder)
     report.notes = _notes(report, recorder)
     report._spans = [*recorder.phase_spans, *recorder.op_spans]
+    report._text = render_text(report)
 
 
 def _findings(report: Report, recorder: Recorder, ranking: list[RankedOp]) -> list[Finding]:
@@ -231,6 +233,20 @@ def _finding(
     file, line, origin = site or (None, None, None)
     steps = tuple(tally.first_steps)
     return Finding(kind, message, remedy, tally.count, steps, file, line, origin, saving_ms)
+
+
+def _uncaptured(report: Report, recorder: Recorder) -> list[Finding]:
+    """Capture reports a line once in a process, so earlier ones count if the run was captured."""
+    findings = []
+    for line, (cause, remedy, (caller, _)) in list(obstacles.reported.items()):
+        if line in recorder.earlier_obstacles:
+            if not report.warmup.captured_nodes + report.steady.captured_nodes:
+                continue
+            cause += " (met before this profile began)"
+        origin = None if caller == line else f"{display_path(line.file)}:{line.number}"
+        message = f"traced on every call: {cause}"
+        findings.append(Finding("uncaptured", message, remedy, 1, (), *caller, origin))
+    return findings
 
 
 def _notes(report: Report, recorder: Recorder) -> list[str]:

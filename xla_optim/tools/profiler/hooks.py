@@ -108,7 +108,7 @@ def _hook_xla() -> None:
         _xla_hooked.set()
         _installed.callback(_xla_hooked.clear)
         bindings = xla_runtime.bindings()
-        xla_random.watch_seeds()  # Now, since our hooks take with them what is put on top.
+        xla_random.wrap_seed_bindings()  # Now, since our hooks take with them what is put on top.
         _wrap(bindings, xla_runtime.STEP_MARKER, _as_phase, "sync", True)
         _wrap(bindings, xla_runtime.WAIT_FOR_DEVICE, _as_phase, "sync", False)
         _wrap(bindings, xla_runtime.BULK_READ, _as_read, "saving tensors", lambda *_, **__: True)

@@ -123,7 +123,7 @@ class Probe(overrides.TorchFunctionMode):
 
         copied = copy_counts(self._metrics) != copies
         waited = copied and self._listener.on_probed_copy(name, site, start)
-        timing = OpTime(1, timer.seconds, timer.meta_seconds, shim._is_requested())
+        timing = OpTime(1, timer.seconds, timer.meta_seconds, shim.is_enabled())
         if in_place and site is not None and not (optimizer or clips):
             self.in_place.setdefault(site, OpTime()).add(timing)
         if clips and site is not None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from xla_optim.capturing import obstacles
 from xla_optim.optimizer import Optimizer, groups_of
 from xla_optim.tools.profiler.counters import (
     Meter,
@@ -21,7 +22,6 @@ from xla_optim.tools.profiler.counters import (
     xla_metrics,
 )
 from xla_optim.tools.profiler.ledger import Ledger, Transfer
-from xla_optim.tools.profiler.obstacles import known_lines
 from xla_optim.tools.profiler.probe import Probe
 from xla_optim.tools.profiler.recompiles import Hyperparameters, Recompiles, hyperparameters
 from xla_optim.tools.profiler.remedies import qualified_name
@@ -66,7 +66,7 @@ class Recorder:
         self.live_gradient_bytes = 0  # At the sync of the last probed step.
         self.other_optimizers: dict[type, None] = {}  # The classes that are not ours.
         self.optimizer_clips = False
-        self.earlier_obstacles = known_lines()
+        self.earlier_obstacles = set(obstacles.reported)
         # Called in place of the next update, if the script has caught `StopRequested`.
         self.on_stop_ignored: Callable[[], None] = lambda: None
 

@@ -3,11 +3,12 @@
 import shlex
 import sys
 
-import xla_optim
 from xla_optim import config, swap
 from xla_optim.conversion import equivalent
+from xla_optim.optimizer import Optimizer
+from xla_optim.optimizers.schedule_free import AdamWScheduleFree
+from xla_optim.source_files import display_path
 from xla_optim.tools.profiler.ledger import Transfer
-from xla_optim.tools.profiler.sites import display_path
 
 # The words that follow `python`, while `xla-optim profile` runs a program.
 program: list[str] = []
@@ -19,10 +20,6 @@ _SHIM = (
 )
 KEEPING = " To keep this optimizer, "
 LIVE_GRADIENTS = "Call optimizer.zero_grad() after optimizer.step() and before the sync."
-LIBRARY_OBSTACLE = (
-    "That line is in a library. Turn off the feature that leads there, or capture only the "
-    "submodules that do not reach it."
-)
 _PURPOSES = {
     "logging": "Log less often: raise logging_steps in the TrainingArguments, to 100 or more.",
     "evaluation": "Evaluate less often: raise eval_steps in the TrainingArguments.",
@@ -81,7 +78,7 @@ def _run(*flags: str) -> str:
 
 def run_would_swap(optimizer: type) -> bool:
     """Under `run`, a class that is still not ours is one that it had to keep."""
-    return equivalent(optimizer) not in (None, xla_optim.AdamWScheduleFree) and not swap.is_active()
+    return equivalent(optimizer) not in (None, AdamWScheduleFree) and not swap.is_active()
 
 
 def for_capture() -> str:
@@ -103,7 +100,7 @@ def for_in_place(*, has_shim: bool) -> str:
 
 def for_optimizer(optimizer: type) -> str:
     """What to do about any fault inside the `step()` of this class."""
-    if issubclass(optimizer, xla_optim.Optimizer):
+    if issubclass(optimizer, Optimizer):
         return (
             "Check this optimizer's hooks and overrides, and that XLA_OPTIM_BACKEND is unset; "
             "otherwise please report it as a bug in xla_optim."
@@ -167,13 +164,13 @@ def for_fallback(shape_from_data: bool, optimizer: type | None) -> str:
 
 
 def for_recompile(reason: str, optimizer: type | None) -> str:
-    if reason == "hyperparameter" and optimizer and issubclass(optimizer, xla_optim.Optimizer):
+    if reason == "hyperparameter" and optimizer and issubclass(optimizer, Optimizer):
         return _RECOMPILES["unknown"]
     return for_optimizer(optimizer) if optimizer else _RECOMPILES[reason]
 
 
 def for_repeated_compiles(optimizer: type) -> str:
     advice = "Look for shapes, Python numbers or branches that vary between steps."
-    if issubclass(optimizer, xla_optim.Optimizer):
+    if issubclass(optimizer, Optimizer):
         return advice
     return f"{advice} If they are in the optimizer: {for_optimizer(optimizer)}"

@@ -110,6 +110,7 @@ class Report:
     notes: list[str]
     replica: int | None = None
     _spans: list[Span] = field(init=False)
+    _text: str = "<Report: still profiling>"
 
     if not TYPE_CHECKING:
 
@@ -160,6 +161,4 @@ class Report:
         }
 
     def __repr__(self) -> str:
-        from xla_optim.tools.profiler.text import render_text
-
-        return render_text(self) if hasattr(self, "steps") else "<Report: still profiling>"
+        return self._text

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from xla_optim.source_files import display_path
 from xla_optim.tools.profiler.remedies import KEEPING
 from xla_optim.tools.profiler.report import PHASES, Finding, Report, Step
-from xla_optim.tools.profiler.sites import display_path
 
 Table = list[list[str]]
 

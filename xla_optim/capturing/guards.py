@@ -1,9 +1,8 @@
-"""What compiled code rests on and Dynamo does not check: global hooks, methods and autocast."""
+"""The guards that Dynamo lacks: on global hooks, on the methods of classes and on autocast."""
 
 import functools
 import inspect
 import operator
-import re
 import weakref
 from collections.abc import Callable, Iterator
 from itertools import repeat
@@ -11,26 +10,22 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.nn.modules import module as torch_module
 
-_GLOBAL_HOOKS = [
-    hooks
-    for name, hooks in vars(torch_module).items()
-    if re.match("_global_(for|back)ward", name) and isinstance(hooks, dict)
-]
-_AMBIENT: list[Callable[[], object]] = [
+from xla_optim.compat import modules
+
+_SETTINGS: list[Callable[[], object]] = [
     functools.partial(torch.is_autocast_enabled, "xla"),
     functools.partial(torch.get_autocast_dtype, "xla"),
-    *(functools.partial(list, hooks) for hooks in _GLOBAL_HOOKS),
+    *(functools.partial(list, hooks) for hooks in modules.GLOBAL_HOOKS),
 ]
 
 
-class Assumptions:
-    """Gathers them during one compile."""
+class ExtraGuards:
+    """Notes, during one compile, the settings and the methods that the compiled code relies on."""
 
     def __init__(self, is_kept_out: Callable[[CodeType, type | None], bool]) -> None:
         self._is_kept_out = is_kept_out
-        self._ambient = [read() for read in _AMBIENT]
+        self._settings = [read() for read in _SETTINGS]
         self._methods: dict[tuple[weakref.ref[type], str], weakref.ref[Any]] = {}
 
     def may_inline(self, code: CodeType, owner: type | None) -> bool:
@@ -41,9 +36,13 @@ class Assumptions:
         return not self._is_kept_out(code, owner)
 
     def checks(self) -> list[Iterator[bool]]:
-        ambient = zip(_AMBIENT, self._ambient, strict=True)
+        """Endless iterators, whose next items tell whether the compiled code is still valid.
+
+        They run no Python, because a guard swallows exceptions, Ctrl-C among them.
+        """
+        settings = zip(_SETTINGS, self._settings, strict=True)
         found: list[Iterator[bool]] = [
-            map(operator.eq, _results_of(read), repeat(value)) for read, value in ambient
+            map(operator.eq, _results_of(read), repeat(value)) for read, value in settings
         ]
         for (owner, name), method in self._methods.items():
             current = map(getattr, _results_of(owner), repeat(name), repeat(False))

@@ -43,11 +43,9 @@ def import_graph():
 
     def module_of(name):
         parts = tuple(name.split(".")[1:])
-        return next(
-            x
-            for x in (parts, (*parts, "__init__"), parts[:-1], (*parts[:-1], "__init__"))
-            if x in sources
-        )
+        if parts not in sources and (*parts, "__init__") not in sources:
+            parts = parts[:-1]  # The name is a member of a module.
+        return parts if parts in sources else (*parts, "__init__")
 
     return {
         module: {module_of(x) for x in imported_names(text) if x.split(".")[0] == "xla_optim"}
@@ -68,8 +66,9 @@ def imported_names(source):
 
 def test_imports_run_one_way():
     edges = {(a[0], b[0]) for a, imported in import_graph().items() for b in imported}
-    # The package exports `profile` and `watch`, which it imports on first use.
-    assert {(a, b) for a, b in edges if RANKS[b] > RANKS[a]} == {("__init__", "tools")}
+    # The package exports `profile` and `watch` on first use, and Python itself runs sitecustomize.
+    entry_points = {("__init__", "tools"), ("startup", "__init__")}
+    assert {(a, b) for a, b in edges if RANKS[b] > RANKS[a]} == entry_points
 
 
 def test_there_is_no_import_cycle():

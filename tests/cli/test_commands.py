@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import xla_optim
-from xla_optim.tools.bench import comparison, language_models, models, modes
+from xla_optim.tools.bench import comparison, models, modes
 from xla_optim.tools.cli import bench, main
 
 from support.training import run_python, xla_counts
@@ -63,10 +63,19 @@ def test_bench_from_a_built_wheel(tmp_path):
 def test_the_reference_loop_compiles_once():
     from xla_optim.tools.bench.worker import Loop
 
-    loop = Loop("reference", "xla_optim", "Adam", {})
+    loop = Loop("reference", modes.Mode("ours", "", "xla_optim.Adam"))
     with xla_counts() as counts:
         loop.run(3)
     assert (counts.compiles, counts.executions, counts.host_reads) == (1, 3, 0)
+
+
+@pytest.mark.xla
+def test_the_benchmarks_own_models_are_captured(monkeypatch):
+    """Capture leaves the rest of the package's code to Python."""
+    monkeypatch.setattr(models, "reference_model", lambda: torch.nn.Linear(10, 1))
+    model = xla_optim.capture(models.TRAINED["reference"].build("xla"), strict=True)
+    batch = {name: x.to("xla") for name, x in models.TRAINED["reference"].batch().items()}
+    assert type(model(**batch).grad_fn).__name__ == "_ResultBackward"
 
 
 @pytest.mark.xla
@@ -78,12 +87,12 @@ def test_a_captured_transformers_model_launches_once_a_step(model, tensors, monk
 
     for package in models.TRAINED[model].packages:
         pytest.importorskip(package)
-    monkeypatch.setattr(language_models, "LAYERS", 1)
-    loop = Loop(model, "xla_optim", "AdamW", {}, "capture")
+    monkeypatch.setattr(models, "LAYERS", 1)
+    loop = Loop(model, modes.for_whole_step("AdamW")[-1])
     loop.warm_up(comparison.WARM_UP_STEPS)
     loop.run(2)
     assert min(loop.run_for_cpu_time(2)) > 0
-    row = loop.finish(str(tmp_path / "weights.pt"))
+    row = loop.finish(tmp_path / "weights.pt")
     assert [row[f"{name}_per_step"] for name in ("compiles", "host_reads", "launches")] == [0, 0, 1]
     # GPT-2's tied embedding counts once, and Llama trains only its adapters.
     assert len(torch.load(tmp_path / "weights.pt", weights_only=True)) == tensors
@@ -103,7 +112,7 @@ def test_a_transformers_model_has_four_rows(flags, optimizer, monkeypatch):
     monkeypatch.setattr(comparison, "compare", lambda modes, *_, **__: chosen.extend(modes))
     assert main(["bench", "--json", "--model", "transformers-gpt2", *flags]) == 0
     assert [mode.key for mode in chosen] == ["torch", "ours", "compiled", "captured"]
-    assert {mode.optimizer for mode in chosen} == {optimizer}
+    assert {mode.optimizer.rpartition(".")[2] for mode in chosen} == {optimizer}
 
 
 @pytest.mark.xla
@@ -119,7 +128,7 @@ def test_bench_names_the_packages_that_a_model_needs(monkeypatch, capsys):
 
 @pytest.mark.xla
 def test_a_contender_that_fails_is_reported():
-    broken = modes.Mode("ours", "broken", "xla_optim", "Adam", {"lr": -1})
+    broken = modes.Mode("ours", "broken", "xla_optim.Adam", {"lr": -1})
     with pytest.raises(comparison.BenchError, match=r"(?s)broken failed.*Invalid learning rate"):
         comparison.compare([broken], "lora", 1, lambda message: None)
 

@@ -15,6 +15,7 @@ from profiled_training import Training, of_kind, source, sync
 import xla_optim
 from xla_optim.tools.profiler import profile, remedies
 from xla_optim.tools.profiler.page import render_page
+from xla_optim.tools.profiler.text import render_text
 
 from support.training import run_python
 
@@ -152,7 +153,7 @@ def test_what_saves_most_is_shown_first(savings, first):
     report = profile_of(xla_optim.Adam, read=True)
     report.findings = [replace(report.findings[0], saving_ms=savings[0])]
     report.advice = [replace(report.advice[0], saving_ms=savings[1])]
-    shown = re.findall(r"\[\w+\]", str(report))
+    shown = re.findall(r"\[\w+\]", render_text(report))
     assert shown[0] == first == f"[{report.top_finding.kind}]" and len(shown) == 2
 
 

@@ -197,7 +197,7 @@ def test_long_run_keeps_few_steps_and_all_counts(monkeypatch):
 def test_endless_new_lines_are_merged_and_still_counted():
     book = ledger.Ledger()
     for step in range(1, 2001):
-        book.add_located(ledger.Transfer("sync", ".item()", None, Site("generated.py", step)), 1)
+        book.located[ledger.Transfer("sync", ".item()", None, Site("generated.py", step))] += 1
         book.close_step(step, warmup=False)
     tallies = book.tallies(warmup=False)
     assert book.overflowed and len(tallies) == 501

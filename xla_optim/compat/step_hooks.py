@@ -1,4 +1,4 @@
-"""Runs an optimizer's step hooks, as torch does, for less.
+"""Runs an optimizer's step hooks, as torch does, but faster.
 
 torch's wrapper opens a profiler range even when no profiler is running, which costs nearly a
 tenth of our whole step.
@@ -11,7 +11,23 @@ from typing import Any
 
 import torch
 
+StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
+
 _torch_optimizer = importlib.import_module("torch.optim.optimizer")
+
+
+def are_supported(optimizer: torch.optim.Optimizer) -> bool:
+    """False for a wrapper that has skipped torch's constructor."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def wrap_closure(args: Any, kwargs: Any, wrap: Callable[[Any], Any]) -> StepArguments | None:
+    """For a pre-hook to return: the arguments of `step()` with its closure, if any, wrapped."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
+    return None
 
 
 def share(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
@@ -25,7 +41,7 @@ def install_on(kind: type[torch.optim.Optimizer]) -> None:
 
 
 def run_own(optimizer: torch.optim.Optimizer, *, before: bool) -> None:
-    """Runs the hooks of an optimizer whose step another takes for it."""
+    """Runs the hooks of a member of a combined optimizer, whose own `step` is not called."""
     hooks = optimizer._optimizer_step_pre_hooks if before else optimizer._optimizer_step_post_hooks
     for hook in list(hooks.values()):
         hook(optimizer, (optimizer,), {})

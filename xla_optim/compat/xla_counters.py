@@ -23,7 +23,7 @@ def samples(name: str) -> tuple[int, float]:
 
 
 def fallbacks() -> dict[str, int]:
-    """How often each op has fallen back to the CPU."""
+    """How often each op has fallen back to the CPU. Ops with a count of 0 are left out."""
     return {name: count(name) for name in bindings()._get_executed_fallback_ops()}
 
 

@@ -1,8 +1,7 @@
 """Runs the contenders and gathers their figures."""
 
 import contextlib
-import json
-import os
+import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -31,36 +30,26 @@ class _Contender:
         self._wants_cpu_time = cpu_time
         self._cpu_times: list[float] = []
         self._log = folder / f"{mode.key}.log"
-        task = {
-            "model": model,
-            "library": mode.library,
-            "optimizer": mode.optimizer,
-            "options": mode.options,
-            "wrapper": mode.wrapper,
-        }
-        reader, writer = os.pipe()
-        self._replies = os.fdopen(reader)
-        module = "xla_optim.tools.bench.worker"
-        with self._log.open("w") as log:
+        self._pipe, workers_end = multiprocessing.Pipe()
+        with workers_end, self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", module, json.dumps(task), str(writer)],
-                stdin=subprocess.PIPE,
+                [sys.executable, "-m", f"{__package__}.worker", str(workers_end.fileno())],
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[writer],
+                pass_fds=[workers_end.fileno()],
                 env=mode.environment(),
-                text=True,
             )
-        os.close(writer)
+        self._pipe.send((model, mode))
 
     def ask(self, method: str, argument: object) -> Any:
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps([method, argument]), file=self._process.stdin, flush=True)
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send((method, argument))
         return self.reply()
 
     def reply(self) -> Any:
-        if reply := self._replies.readline():
-            return json.loads(reply)
+        with contextlib.suppress(EOFError, ConnectionError):
+            return self._pipe.recv()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=30)  # For the end of its traceback.
         raise BenchError(f"{self.mode.label.strip()} failed:\n{self._log.read_text()[-4000:]}")
@@ -72,7 +61,7 @@ class _Contender:
             self._cpu_times += self.ask("run_for_cpu_time", STEPS_PER_TURN)
 
     def finish(self) -> dict[str, Any]:
-        totals = self.ask("finish", str(self.weights))
+        totals = self.ask("finish", self.weights)
         self.close()
         medians = {key: statistics.median(s[key] for s in self.samples) for key in self.samples[0]}
         if self._cpu_times:
@@ -81,10 +70,8 @@ class _Contender:
 
     def close(self) -> None:
         self._process.kill()
-        with contextlib.suppress(BrokenPipeError):
-            self._process.communicate()
-        self._process.stdin = None
-        self._replies.close()
+        self._process.wait()
+        self._pipe.close()
 
 
 def compare(
@@ -110,7 +97,7 @@ def compare(
             contender.reply()
         for number, contender in enumerate(contenders, start=1):
             progress(f"[{number}/{len(modes)}] compiling {contender.mode.label.strip()}")
-            hardware = contender.ask("warm_up", WARM_UP_STEPS)["hardware"]
+            hardware = contender.ask("warm_up", WARM_UP_STEPS)
             if hardware != "CPU":  # An accelerator serves one process at a time.
                 for _ in range(turns):
                     contender.take_turn()
@@ -135,7 +122,7 @@ def compare(
 
 
 def _add_weight_differences(contenders: list[_Contender], rows: dict[str, dict[str, Any]]) -> None:
-    paths = {c.mode.key: c.weights for c in contenders if c.mode.library != "none"}
+    paths = {c.mode.key: c.weights for c in contenders if c.mode.optimizer}
     if "torch" in paths:
         expected = torch.load(paths.pop("torch"), weights_only=True)
         for key, path in paths.items():
@@ -152,11 +139,7 @@ def _ratios(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
 
     idle = rows["none"]["step_and_sync_ms"] if "none" in rows else 0.0
     with_sync = "step() + sync(), less no optimizer" if "none" in rows else "step() + sync()"
-    library = (
-        "transformers"
-        if "transformers" in rows.get("torch", {}).get("label", "")
-        else "torch.optim"
-    )
+    library = rows["torch"]["label"].rpartition(".")[0] if "torch" in rows else ""
     for peer, name in (("torch", library), ("syncfree", "syncfree")):
         add(f"step(): {name} / ours", peer, "ours", "step_ms")
         add(f"{with_sync}: {name} / ours", peer, "ours", "step_and_sync_ms", idle)

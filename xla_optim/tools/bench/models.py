@@ -1,14 +1,30 @@
 """What the benchmark trains: the reference model, and the parameter shapes of real ones."""
 
+import importlib
+import operator
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from xla_optim.tools.bench import language_models
-from xla_optim.tools.bench.workload import Workload
-
 Shapes = list[tuple[int, ...]]
+Batch = dict[str, Tensor]  # The keyword arguments of the model's forward.
+
+# The transformers models are as deep as real ones but narrow, so that tracing is the cost.
+LAYERS, WIDTH, HEADS = 12, 64, 4
+ROWS, LENGTH = 2, 16
+TOKENS = 256  # Batches use this many of the vocabulary's tokens.
+IGNORED_LABEL = -100
+
+
+class Workload(NamedTuple):
+    """A model that the benchmark trains, together with its batches."""
+
+    build: Callable[[torch.device], nn.Module]
+    batch: Callable[[], Batch]
+    loss_of: Callable[[Any], Tensor] = lambda output: output
+    packages: tuple[str, ...] = ()  # What `build` imports, beyond our own dependencies.
 
 
 def reference_model() -> nn.Module:
@@ -45,6 +61,47 @@ class _SmallGPT2(nn.Module):
         return nn.functional.cross_entropy((hidden @ self.tokens.weight.T).transpose(1, 2), targets)
 
 
+def _transformers_gpt2(device: torch.device) -> nn.Module:
+    transformers = importlib.import_module("transformers")
+    config = transformers.GPT2Config(n_layer=LAYERS, n_embd=WIDTH, n_head=HEADS)
+    model = transformers.GPT2LMHeadModel(config).to(device)
+    model.tie_weights()  # Moving to XLA gives the output layer its own copy of the embedding.
+    assert isinstance(model, nn.Module)
+    return model
+
+
+def _llama_with_lora(device: torch.device) -> nn.Module:
+    transformers, peft = importlib.import_module("transformers"), importlib.import_module("peft")
+    config = transformers.LlamaConfig(
+        num_hidden_layers=LAYERS,
+        hidden_size=WIDTH,
+        intermediate_size=4 * WIDTH,
+        num_attention_heads=HEADS,
+        attention_dropout=0.1,
+    )
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1)
+    model: nn.Module = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
+    return model.to(device)
+
+
+def _padded_batch() -> Batch:
+    """Every row is padded: transformers drops a mask of all ones, which changes the graph."""
+    tokens = torch.randint(TOKENS, (ROWS, LENGTH))
+    is_real = torch.arange(LENGTH) < torch.randint(LENGTH // 2, LENGTH, (ROWS, 1))
+    return {
+        "input_ids": tokens,
+        "attention_mask": is_real.long(),
+        "labels": tokens.masked_fill(~is_real, IGNORED_LABEL),
+    }
+
+
+_loss_of = operator.attrgetter("loss")
+TRANSFORMERS = {
+    "transformers-gpt2": Workload(_transformers_gpt2, _padded_batch, _loss_of, ("transformers",)),
+    "transformers-llama-lora": Workload(
+        _llama_with_lora, _padded_batch, _loss_of, ("transformers", "peft")
+    ),
+}
 TRAINED = {
     "reference": Workload(
         lambda device: _Regression().to(device),
@@ -54,7 +111,7 @@ TRAINED = {
         lambda device: _SmallGPT2().to(device),
         lambda: {"tokens": torch.randint(256, (2, 16)), "targets": torch.randint(256, (2, 16))},
     ),
-    **language_models.WORKLOADS,
+    **TRANSFORMERS,
 }
 
 

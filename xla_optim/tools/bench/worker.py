@@ -1,13 +1,14 @@
-"""One contender's training loop, in its own process. It answers one JSON request per line."""
+"""One contender's training loop, in its own process. The parent calls its methods over a pipe."""
 
 import contextlib
 import ctypes
 import importlib
-import json
+import pkgutil
 import re
 import sys
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ from torch_xla.debug import metrics
 
 import xla_optim
 from xla_optim.compat import xla_runtime
+from xla_optim.compat.xla_counters import samples
 from xla_optim.tools.bench import models
-from xla_optim.tools.bench.workload import Batch
+from xla_optim.tools.bench.models import Batch
+from xla_optim.tools.bench.modes import Mode
 
 # The torch_xla metric that takes one sample for each event.
 _EVENTS = {
@@ -31,14 +34,7 @@ _EVENTS = {
 
 
 class Loop:
-    def __init__(
-        self,
-        model: str,
-        library: str,
-        optimizer: str,
-        options: dict[str, Any],
-        wrapper: str | None = None,
-    ) -> None:
+    def __init__(self, model: str, mode: Mode) -> None:
         torch.manual_seed(0)
         self._device = xla_runtime.default_device()
         self._memory_before = _resident_bytes("VmRSS")
@@ -51,11 +47,11 @@ class Loop:
             self._params = [self._random(x).requires_grad_() for x in models.SHAPE_SETS[model]()]
             for param in self._params:
                 param.grad = self._random(param.shape)
-        self._step = self._make_step(library, optimizer, options)
+        self._step = self._make_step(mode)
         self._forward: Any = self._model
-        if wrapper == "compile":
+        if mode.wrapper == "compile":
             self._forward = torch.compile(self._model, backend="openxla")
-        elif wrapper == "capture" and self._model is not None:
+        elif mode.wrapper == "capture" and self._model is not None:
             xla_optim.capture(self._model)
         self._steps_taken = 0
         torch_xla.sync()
@@ -77,16 +73,17 @@ class Loop:
                 xla_model.wait_device_ops()
         return times
 
-    def warm_up(self, steps: int) -> dict[str, Any]:
+    def warm_up(self, steps: int) -> str:
+        """Returns the kind of hardware."""
         self._first_step_s = self.run(steps)[0]["whole_ms"] / 1e3
         self._warm_up_steps, self._warm_up_events = steps, _count_events()
         with contextlib.suppress(OSError, AttributeError):
             # Leaves what the compiler and the set-up have freed out of the peak.
             ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
-        return {"hardware": xla_runtime.hardware()}
+        return xla_runtime.hardware()
 
-    def finish(self, weights_path: str) -> dict[str, Any]:
+    def finish(self, weights_path: Path) -> dict[str, Any]:
         warm_steps = self._steps_taken - self._warm_up_steps
         per_warm_step = {
             f"{name}_per_step": (count - self._warm_up_events[name]) / warm_steps
@@ -97,11 +94,11 @@ class Loop:
         inputs = xla_runtime.count_graph_inputs(self._params)
         self._zero_grad()
         torch_xla.sync(wait=True)
-        compiles, compile_ns = _metric("CompileTime")
+        compiles, compile_ns = samples("CompileTime")
         result = {
             "compiles": compiles,
             "compile_s": compile_ns / 1e9,
-            "host_reads": _metric("TransferFromDeviceTime")[0],
+            "host_reads": samples("TransferFromDeviceTime")[0],
             "inputs_per_param": inputs / len(self._params),
             "peak_mb": self._peak_bytes() / 2**20,
             "first_step_s": self._first_step_s,
@@ -111,13 +108,13 @@ class Loop:
         return result
 
     def _one_step(self) -> dict[str, float]:
-        executed, batch = _metric("ExecuteTime")[1], self._next_batch()
+        executed, batch = samples("ExecuteTime")[1], self._next_batch()
         start = time.perf_counter()
         parts = self._train_on(batch)
         parts["host_ms"] = time.perf_counter() - start
         xla_model.wait_device_ops()
         parts["whole_ms"] = time.perf_counter() - start
-        run_ms = (_metric("ExecuteTime")[1] - executed) / 1e6
+        run_ms = (samples("ExecuteTime")[1] - executed) / 1e6
         return {name: seconds * 1e3 for name, seconds in parts.items()} | {"run_ms": run_ms}
 
     def _train_on(self, batch: Batch) -> dict[str, float]:
@@ -152,18 +149,14 @@ class Loop:
     def _random(self, shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape).to(self._device)
 
-    def _make_step(self, library: str, name: str, options: dict[str, Any]) -> Callable[[], object]:
+    def _make_step(self, mode: Mode) -> Callable[[], object]:
         self._optimizer: torch.optim.Optimizer | None = None
-        if library == "none":
+        if not mode.optimizer:
             return lambda: None
-        module = {"torch": "torch.optim", "syncfree": "torch_xla.amp.syncfree"}.get(
-            library, library
-        )
-        kind = getattr(importlib.import_module(module), name)
-        params = [param for param in self._params if name != "Muon" or param.ndim == 2]
-        optimizer = self._optimizer = kind(params, **options)
+        params = [p for p in self._params if p.ndim == 2 or not mode.optimizer.endswith("Muon")]
+        optimizer = self._optimizer = pkgutil.resolve_name(mode.optimizer)(params, **mode.options)
         getattr(optimizer, "train", lambda: None)()
-        if library != "syncfree":
+        if mode.key != "syncfree":
             return lambda: optimizer.step()
         found_inf = torch.tensor(0.0).to(self._device)  # Without it syncfree runs torch's code.
         return lambda: optimizer.step(found_inf=found_inf)
@@ -175,13 +168,8 @@ class Loop:
         return int(memory.get("peak_bytes_used", memory["bytes_used"]))
 
 
-def _metric(name: str) -> tuple[int, float]:
-    count, total, _ = metrics.metric_data(name) or (0, 0.0, ())
-    return count, total
-
-
 def _count_events() -> dict[str, int]:
-    return {event: _metric(name)[0] for event, name in _EVENTS.items()}
+    return {event: samples(name)[0] for event, name in _EVENTS.items()}
 
 
 def _resident_bytes(field: str) -> int:
@@ -190,14 +178,15 @@ def _resident_bytes(field: str) -> int:
 
 
 def main() -> None:
-    importlib.import_module("torch._dynamo")  # Any optimizer would, inside the measured memory.
-    with open(int(sys.argv[2]), "w", buffering=1) as replies:
-        print(json.dumps("imported"), file=replies)
-        loop = None
-        for line in sys.stdin:
-            loop = loop or Loop(**json.loads(sys.argv[1]))  # Only now is the device ours.
-            method, argument = json.loads(line)
-            print(json.dumps(getattr(loop, method)(argument)), file=replies)
+    importlib.import_module("torch._dynamo")  # Or an optimizer would, and count it as its memory.
+    parent = Connection(int(sys.argv[1]))
+    model, mode = parent.recv()
+    parent.send("imported")
+    loop = None
+    while True:  # Until the parent ends this process.
+        method, argument = parent.recv()
+        loop = loop or Loop(model, mode)  # An accelerator is free only from the first request on.
+        parent.send(getattr(loop, method)(argument))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
 """``xla-optim bench``."""
 
 import argparse
+import importlib.util
 import json
 import sys
 from typing import Any
 
 from xla_optim import optimizers
 from xla_optim.compat import xla_runtime
-from xla_optim.tools.bench import comparison, language_models, models, modes
+from xla_optim.tools.bench import comparison, models, modes
 from xla_optim.tools.cli.devices import NO_ACCELERATOR, describe_xla
+from xla_optim.tools.profiler.text import aligned
 
 _COLUMNS = (
     ("step() ms", "step_ms", ".2f"),
@@ -84,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
             args.model,
             turns,
             lambda message: print(message, file=sys.stderr),
-            cpu_time=args.model in language_models.WORKLOADS,
+            cpu_time=args.model in models.TRANSFORMERS,
         )
     except comparison.BenchError as error:
         print(f"xla-optim bench: {error}", file=sys.stderr)
@@ -96,7 +98,8 @@ def run(args: argparse.Namespace) -> int:
 def _installation_problem(model: str) -> str | None:
     if xla_runtime.installed_version() is None:
         return "it needs torch_xla. Install xla-optim with its `xla` extra."
-    if model in models.TRAINED and (missing := models.TRAINED[model].missing_packages()):
+    needed = models.TRAINED[model].packages if model in models.TRAINED else ()
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         return (
             f"--model {model} needs {' and '.join(missing)}. "
             f"Run `pip install {' '.join(missing)}`, "
@@ -108,30 +111,25 @@ def _installation_problem(model: str) -> str | None:
 def _contenders(args: argparse.Namespace) -> list[modes.Mode]:
     if args.optimizer == "all":
         return modes.all_of_ours()
-    if args.model in language_models.WORKLOADS:
+    if args.model in models.TRANSFORMERS:
         return modes.for_whole_step(args.optimizer if args.optimizer_was_chosen else "AdamW")
     extended = args.model in models.TRAINED and not args.quick
     chosen = modes.for_optimizer(args.optimizer, extended=extended)
-    return [mode for mode in chosen if not (args.quick and mode.library == "none")]
+    return [mode for mode in chosen if not (args.quick and mode.key == "none")]
 
 
 def table(result: dict[str, Any]) -> str:
-    is_whole_step = result["model"] in language_models.WORKLOADS
+    is_whole_step = result["model"] in models.TRANSFORMERS
     columns = _WHOLE_STEP_COLUMNS if is_whole_step else _COLUMNS
     legend = _WHOLE_STEP_LEGEND if is_whole_step else _LEGEND
     cells = [["", *(title for title, _, _ in columns)]]
     for row in result["rows"].values():
         figures = (format(row[key], form) if key in row else "-" for _, key, form in columns)
         cells.append([row["label"], *figures])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [
-        "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
-        for label, *figures in cells
-    ]
     ratios = [f"{ratio:7.2f}x  {title}" for title, ratio in result["ratios"].items()]
     heading = (
         "{model} model on XLA:{hardware}, torch {torch}, torch_xla {torch_xla}, {steps} steps"
     ).format(**result)
     where = [f"Ran on {describe_xla(result['hardware'])}."]
     where += [NO_ACCELERATOR] if result["hardware"] == "CPU" else []
-    return "\n".join([heading, "", *lines, "", *ratios, "", legend, "", *where])
+    return "\n".join([heading, "", *aligned(cells), "", *ratios, "", legend, "", *where])

@@ -1,4 +1,7 @@
-"""``xla-optim profile``: runs a training script under the profiler."""
+"""``xla-optim profile``: runs a training script under the profiler.
+
+Unlike `run`, it keeps the script in this process, so that it can report however the script ends.
+"""
 
 import argparse
 import json
@@ -7,16 +10,17 @@ import shlex
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 from xla_optim import swap
-from xla_optim.tools.cli import program
 from xla_optim.tools.cli import run as run_command
 from xla_optim.tools.cli.streams import Streams
+from xla_optim.tools.profiler import remedies
 from xla_optim.tools.profiler.page import render_page
 from xla_optim.tools.profiler.perfetto import render_trace
 from xla_optim.tools.profiler.replicas import profile_replicas
 from xla_optim.tools.profiler.report import Report
-from xla_optim.tools.profiler.script import as_main_program, run_main
+from xla_optim.tools.profiler.script import exiting_on_signals, run_main
 from xla_optim.tools.profiler.session import DEFAULT_WARMUP, profile_into
 
 _FAULTS = ("sync", "recompile", "fallback")
@@ -49,77 +53,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    chosen, streams = program.read(args), Streams()
+    argv, streams = run_command.script_argv(args), Streams()
+    words = ["-m", *argv] if args.is_module else argv
     main = Report()
     reports: list[Report] = []
+
+    def should_stop(steps_done: int) -> bool:
+        return steps_done == args.steps or bool(signalled)
 
     def finish(exit_code: int) -> int:
         if main.steps or not reports:
             reports.insert(0, main)
         exit_code = signalled[0] if signalled and not exit_code else exit_code
-        return _Output(args, streams, reports).write(shlex.join(chosen.words), exit_code)
-
-    if args.swap or args.capture or args.option:
-        run_command.apply_arguments(args)
-        swap.swap_optimizers()
-    with (
-        as_main_program(*chosen) as signalled,
-        streams.reserving_stdout() if args.json else nullcontext(),
-        profile_replicas(reports, args.warmup, args.steps),
-        profile_into(
-            main,
-            args.warmup,
-            lambda done: done == args.steps or bool(signalled),
-            before_exit=finish,
-        ),
-    ):
-        exit_code = run_main(chosen.target, chosen.is_module)
-    return finish(exit_code)
-
-
-class _Output:
-    def __init__(self, args: argparse.Namespace, streams: Streams, reports: list[Report]) -> None:
-        self._args, self._streams, self._reports = args, streams, reports
-
-    def write(self, command: str, exit_code: int) -> int:
-        """Returns the command's exit code."""
-        args, reports, written = self._args, self._reports, []
+        command, written = shlex.join(words), True
         if args.html:
-            written.append(self._write_file(args.html, render_page(reports, command)))
+            written &= _write_file(args.html, render_page(reports, command), streams)
         if args.trace:
-            written.append(self._write_file(args.trace, json.dumps(render_trace(reports))))
+            written &= _write_file(args.trace, json.dumps(render_trace(reports)), streams)
         if args.json:
             replicas = [report.to_dict() for report in reports]
             whole = {"command": command, "exit_code": exit_code, "reports": replicas}
-            self._streams.print(json.dumps(whole, indent=2))
+            streams.print(json.dumps(whole, indent=2))
         else:
-            self._streams.print("\n".join(f"\n{report}" for report in reports))
-        return exit_code or self._verdict() or (0 if all(written) else _CANNOT_PROFILE)
+            streams.print("\n".join(f"\n{report}" for report in reports))
+        exit_code = exit_code or _verdict(args.fail_on, reports, streams)
+        return exit_code or (0 if written else _CANNOT_PROFILE)
 
-    def _verdict(self) -> int:
-        if not (faults := self._args.fail_on):
-            return 0
-        if not all(report.used_xla and report.steady.steps for report in self._reports):
-            self._say("--fail-on cannot judge a run with no XLA step after the warm-up")
-            return _CANNOT_PROFILE
-        found = {finding.kind for report in self._reports for finding in report.findings}
-        if failed := [fault for fault in _FAULTS if fault in faults and fault in found]:
-            self._say(f"failing on {', '.join(failed)}")
-            return _FOUND_FAULT
-        return 0
+    if args.swap or args.capture or args.option:
+        run_command.export_settings(args)
+        swap.swap_optimizers()
+    with (
+        mock.patch.object(remedies, "program", words),
+        exiting_on_signals() as signalled,
+        streams.reserving_stdout() if args.json else nullcontext(),
+        profile_replicas(reports, args.warmup, args.steps),
+        profile_into(main, args.warmup, should_stop, before_exit=finish),
+    ):
+        exit_code = run_main(argv, args.is_module)
+    return finish(exit_code)
 
-    def _write_file(self, path: Path, content: str) -> bool:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)  # The script may have deleted it.
-            path.write_text(content, encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            self._say(f"cannot write {path}: {error.strerror}")
-            return False
-        self._say(f"wrote {path}")
-        return True
 
-    def _say(self, message: str) -> None:
-        self._streams.print(f"xla-optim profile: {message}", error=True)
+def _verdict(faults: list[str], reports: list[Report], streams: Streams) -> int:
+    if faults and not all(report.used_xla and report.steady.steps for report in reports):
+        streams.notify("--fail-on cannot judge a run with no XLA step after the warm-up")
+        return _CANNOT_PROFILE
+    found = {finding.kind for report in reports for finding in report.findings}
+    if failed := [fault for fault in _FAULTS if fault in faults and fault in found]:
+        streams.notify(f"failing on {', '.join(failed)}")
+        return _FOUND_FAULT
+    return 0
+
+
+def _write_file(path: Path, content: str, streams: Streams) -> bool:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)  # The script may have deleted it.
+        path.write_text(content, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        streams.notify(f"cannot write {path}: {error.strerror}")
+        return False
+    streams.notify(f"wrote {path}")
+    return True
 
 
 def _at_least(minimum: int) -> Callable[[str], int]:
@@ -140,7 +133,7 @@ def _faults(text: str) -> list[str]:
 
 
 def _output_file(text: str) -> Path:
-    """Checked before the run, which may be long, and absolute, as the script may change folder."""
+    """Checks the path before a long run, and makes it absolute in case the script moves."""
     path = Path(text).absolute()
     if path.suffix == ".py":
         raise argparse.ArgumentTypeError(f"{text!r} is a script: name the file to write first")

@@ -23,9 +23,12 @@ class Streams:
         ):
             print(text, file=file)
 
+    def notify(self, message: str) -> None:
+        self.print(f"xla-optim profile: {message}", error=True)
+
     @contextlib.contextmanager
     def reserving_stdout(self) -> Iterator[None]:
-        """Also the descriptor: native code and replica processes write to it directly."""
+        """Sends the script's stdout to stderr, also what native code and replicas write to it."""
         self._flush()
         os.dup2(2, 1)
         try:

@@ -8,12 +8,12 @@ from xla_optim.source_files import display_path
 from xla_optim.tools.profiler import remedies
 from xla_optim.tools.profiler.ledger import Transfer
 from xla_optim.tools.profiler.meta_timer import MetaTimer
+from xla_optim.tools.profiler.op_ranking import RankedOp
 from xla_optim.tools.profiler.recorder import KEPT_STEPS, Recorder
 from xla_optim.tools.profiler.report import Finding, Kind, Report
 from xla_optim.tools.profiler.sites import Site
 from xla_optim.tools.profiler.tally import Tally
 from xla_optim.tools.profiler.text import plural, render_text
-from xla_optim.tools.profiler.tracing import RankedOp
 
 # Meta references are worth a finding once they are this part of the optimizer's op time.
 _NOTABLE_META_SHARE = 0.2
@@ -31,7 +31,7 @@ _PURPOSES = {
 
 
 def fill_report(report: Report, recorder: Recorder) -> None:
-    ranking = recorder.tracing.ranking()
+    ranking = recorder.ops.ranking()
     report.optimizers = list(recorder.optimizer_names)
     report.used_xla = recorder.used_xla
     report.steps = [*recorder.first_steps, *recorder.last_steps]
@@ -65,16 +65,16 @@ def _findings(report: Report, recorder: Recorder, ranking: list[RankedOp]) -> li
             saving = max(saving, median.get("optimizer", 0))
         findings.append(_transfer_finding(transfer, tally, saving))
 
-    steps = recorder.tracing.steps
+    steps = recorder.ops.steps
     findings += _meta_findings(ranking, steps, median.get("optimizer"))
-    for site, timing in recorder.tracing.clipping.items():
+    for site, timing in recorder.ops.clipping.items():
         message = (
             f"gradient clipping traces {plural(timing.calls, 'op')} "
             f"in {timing.seconds * 1e3:.1f} ms a step"
         )
         tally = Tally(timing.calls, first_steps=steps)
         remedy = remedies.for_clipping(
-            by_trainer=recorder.tracing.clips_for_trainer, optimizer_clips=recorder.optimizer_clips
+            by_trainer=recorder.ops.clips_for_trainer, optimizer_clips=recorder.optimizer_clips
         )
         saving = _outside_optimizer(report, timing.seconds)
         findings.append(_finding("tracing", message, remedy, site, tally, saving))
@@ -86,21 +86,23 @@ def _ranked(findings: list[Finding]) -> list[Finding]:
 
 
 def _per_step(report: Report, tally: Tally, total_ms: float) -> float:
-    """What happened in only one of several steps costs a long run nothing."""
+    """Spreads a cost over the steps. A cost that came only once counts as 0."""
     steps = report.steady.steps or report.warmup.steps
     return 0.0 if tally.step_count == 1 and steps > 2 else total_ms / max(steps, 1)
 
 
 def _outside_optimizer(report: Report, probed_seconds: float) -> float:
-    """Probed ops run slower, but in a usual step they take no longer than their phase."""
+    """Caps a probed time, which is inflated, at the usual time of its phase."""
     return min(probed_seconds * 1e3, report.median_ms.get("forward", float("inf")))
 
 
 def _merged(
     transfers: dict[Transfer, Tally], recorder: Recorder
 ) -> dict[Transfer, tuple[Tally, float]]:
-    """Which line of an optimizer or of the Trainer reads is all one to its user. The first stands
-    for all, with the milliseconds that they waited."""
+    """Joins the reads that one call makes on several lines of an optimizer or of the Trainer.
+
+    Each value holds their tally, and the milliseconds that they waited.
+    """
     firsts: dict[Transfer, Transfer] = {}
     merged: dict[Transfer, tuple[Tally, float]] = {}
     for transfer, tally in transfers.items():
@@ -117,13 +119,13 @@ def _merged(
 def _in_place_findings(report: Report, recorder: Recorder) -> list[Finding]:
     notable_ms = max(_NOTABLE_MS, _NOTABLE_STEP_SHARE * report.median_ms.get("total", 0))
     findings = []
-    for site, timing in recorder.tracing.in_place.items():
+    for site, timing in recorder.ops.in_place.items():
         if timing.meta_seconds * 1e3 > notable_ms:
             message = (
                 f"in-place ops outside the optimizer take {timing.seconds * 1e3:.1f} ms a step, "
                 f"{timing.meta_seconds / timing.seconds:.0%} of it in meta references"
             )
-            tally = Tally(timing.calls, first_steps=recorder.tracing.steps[-1:])
+            tally = Tally(timing.calls, first_steps=recorder.ops.steps[-1:])
             remedy = remedies.for_in_place(has_shim=timing.has_shim)
             saving = _outside_optimizer(report, timing.meta_seconds)
             findings.append(_finding("tracing", message, remedy, site, tally, saving))
@@ -167,10 +169,11 @@ def _capture_advice(report: Report, recorder: Recorder) -> list[Finding]:
     ):
         return []
     median, waited = report.median_ms, statistics.median(step.read_ms for step in timed)
-    in_optimizer = sum(
-        tally.count * recorder.ledger.wait_ms(x) for x, tally in transfers.items() if x.optimizer
-    )
-    waited = max(waited - in_optimizer / report.steady.steps, 0)
+    waits = {
+        x: tally.count * recorder.ledger.wait_ms(x) / report.steady.steps
+        for x, tally in transfers.items()
+    }
+    waited = max(waited - sum(ms for x, ms in waits.items() if x.optimizer), 0)
     traced = min(
         median["forward"] + median["backward"] - waited,
         _LONGEST_OP_MS * statistics.median(step.traced_ops for step in timed),
@@ -180,15 +183,10 @@ def _capture_advice(report: Report, recorder: Recorder) -> list[Finding]:
     swapped = median["optimizer"] if swaps else 0.0
     if traced <= max(_NOTABLE_MS, (median["total"] - waited - swapped) / 2):
         return []
-    masks = sum(
-        tally.count * recorder.ledger.wait_ms(x)
-        for x, tally in transfers.items()
-        if x.purpose == "mask"
-    )
     message = f"forward and backward trace the same graph again, in up to {traced:.1f} ms a step"
     if swaps:
         message += f", and the optimizer, which the same command swaps, in {swapped:.1f} ms"
-    saving = traced + swapped + masks / report.steady.steps
+    saving = traced + swapped + sum(ms for x, ms in waits.items() if x.purpose == "mask")
     return [Finding("capture", message, remedies.for_capture(), 1, saving_ms=saving)]
 
 

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.optim.optimizer import (
@@ -18,9 +19,8 @@ from torch.optim.optimizer import (
 )
 
 from xla_optim.backends.xla import packs
-from xla_optim.compat import xla_random, xla_runtime
-from xla_optim.tools.profiler.closures import StepArguments, around_closure
-from xla_optim.tools.profiler.counters import xla_metrics
+from xla_optim.compat import xla_counters, xla_random, xla_runtime, xla_writes
+from xla_optim.compat.step_hooks import StepArguments, wrap_closure
 from xla_optim.tools.profiler.recorder import Recorder
 
 Function = Callable[..., Any]
@@ -69,25 +69,17 @@ def recording(recorder: Recorder) -> Iterator[None]:
         recorder.finish()
 
 
-@contextmanager
-def wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
-    """Replace `owner.name` with `wrap(owner.name)` for the length of the block."""
-    original, inherited = getattr(owner, name), name not in vars(owner)
-    setattr(owner, name, functools.wraps(original)(wrap(original)))
-    try:
-        yield
-    finally:
-        if inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+def wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Any:
+    """A context in which `owner.name` is replaced with `wrap(owner.name)`."""
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, functools.wraps(original)(wrap(original)))
 
 
 def _current_recorder() -> Recorder | None:
     if torch.compiler.is_compiling():
         return None
     # A script may set up its environment before it imports torch_xla, so wait until it has.
-    if not _xla_hooked.is_set() and xla_metrics():
+    if not _xla_hooked.is_set() and xla_counters.are_available():
         _hook_xla()
     return _recorders.get(threading.get_ident())
 
@@ -108,19 +100,20 @@ def _hook_xla() -> None:
         _xla_hooked.set()
         _installed.callback(_xla_hooked.clear)
         bindings = xla_runtime.bindings()
-        xla_random.wrap_seed_bindings()  # Now, since our hooks take with them what is put on top.
+        # These wrap the same bindings for good. They go first, or removing ours would remove them.
+        xla_random.wrap_seed_bindings()
+        xla_writes.refresh_views_for_saving()
         _wrap(bindings, xla_runtime.STEP_MARKER, _as_phase, "sync", True)
         _wrap(bindings, xla_runtime.WAIT_FOR_DEVICE, _as_phase, "sync", False)
         _wrap(bindings, xla_runtime.BULK_READ, _as_read, "saving tensors", lambda *_, **__: True)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Function], *options: Any) -> None:
-    def wrap(original: Function) -> Function:
-        # After a graph break torch.compile would otherwise compile the wrapper itself.
-        uncompiled: Function = torch.compiler.disable(wrapper(original, *options))
-        return uncompiled
-
-    _installed.enter_context(wrapped(owner, name, wrap))
+    # After a graph break torch.compile would otherwise compile the wrapper itself.
+    patch = wrapped(
+        owner, name, lambda original: torch.compiler.disable(wrapper(original, *options))
+    )
+    _installed.enter_context(patch)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> StepArguments | None:
@@ -132,7 +125,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> St
     if recorder is None:
         return None
     # A closure runs the forward and backward passes, which are not the optimizer's time.
-    arguments = around_closure(args, kwargs, lambda closure: _as_phase(closure, "forward", False))
+    arguments = wrap_closure(args, kwargs, lambda closure: _as_phase(closure, "forward", False))
     recorder.enter_optimizer(optimizer, sys._getframe(1))
     return arguments
 

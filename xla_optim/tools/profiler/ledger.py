@@ -30,7 +30,7 @@ class Transfer(NamedTuple):
     def shape_from_data(self) -> bool:
         return self.kind == "fallback" and any(op in self.name for op in _SHAPE_FROM_DATA)
 
-    def anywhere(self) -> "Transfer":
+    def without_line(self) -> "Transfer":
         """What the counters alone can tell of this transfer."""
         name = self.name if self.kind == "fallback" else ""
         return self._replace(name=name, site=None, purpose="")
@@ -38,9 +38,11 @@ class Transfer(NamedTuple):
 
 class Ledger:
     def __init__(self) -> None:
-        self._located: Counter[Transfer] = Counter()
-        self._probed: Counter[Transfer] = Counter()
-        self._counted: Counter[Transfer] = Counter()
+        # The open step's transfers, by how their lines are known: from a wrapped read, from the
+        # probe, or not at all.
+        self.located: Counter[Transfer] = Counter()
+        self.probed: Counter[Transfer] = Counter()
+        self.counted: Counter[Transfer] = Counter()
         # Keyed by (transfer, warm-up or not, number per step if only counted, else 0).
         self._tallies: dict[tuple[Transfer, bool, int], Tally] = {}
         self._patterns: dict[tuple[Transfer, int], dict[Transfer, int]] = {}
@@ -55,37 +57,28 @@ class Ledger:
         """How long the host usually waits for one such transfer; 0 if none was timed."""
         return statistics.median(self._waits.get(transfer) or [0.0])
 
-    def add_located(self, transfer: Transfer, count: int) -> None:
-        self._located[transfer] += count
-
-    def add_probed(self, transfer: Transfer, count: int) -> None:
-        self._probed[transfer] += count
-
-    def add_counted(self, transfer: Transfer, count: int) -> None:
-        self._counted[transfer] += count
-
     def in_this_step(self) -> list[Transfer]:
         """The open step's transfers, with their lines where those are known."""
         guessed = [
             located
-            for transfer, count in self._counted.items()
-            for located in self._lines_of(transfer.anywhere(), count)
+            for transfer, count in self.counted.items()
+            for located in self._lines_of(transfer.without_line(), count)
         ]
-        return [*self._located, *self._probed, *guessed]
+        return [*self.located, *self.probed, *guessed]
 
     def close_step(self, number: int, warmup: bool) -> int | None:
         """File the open step. Returns a step worth probing, if some lines are still unknown."""
         self._learn_patterns()
-        for transfer, count in (self._located + self._probed).items():
+        for transfer, count in (self.located + self.probed).items():
             self._tally(transfer, warmup, 0).add(number, count)
         due = None
-        for transfer, count in self._counted.items():
+        for transfer, count in self.counted.items():
             tally = self._tally(transfer, warmup, count)
-            if not warmup and (transfer.anywhere(), count) not in self._patterns:
+            if not warmup and (transfer.without_line(), count) not in self._patterns:
                 # Seen twice, it is probably periodic, as logging and evaluation are.
                 due = number + (number - tally.last_step if tally.step_count else 1)
             tally.add(number, count)
-        for pending in (self._located, self._probed, self._counted):
+        for pending in (self.located, self.probed, self.counted):
             pending.clear()
         return due
 
@@ -100,12 +93,12 @@ class Ledger:
         return merged
 
     def _lines_of(self, transfer: Transfer, count: int) -> dict[Transfer, int]:
-        return self._patterns.get((transfer.anywhere(), count), {transfer: count})
+        return self._patterns.get((transfer.without_line(), count), {transfer: count})
 
     def _learn_patterns(self) -> None:
         groups: dict[Transfer, dict[Transfer, int]] = {}
-        for transfer, count in self._probed.items():
-            groups.setdefault(transfer.anywhere(), {})[transfer] = count
+        for transfer, count in self.probed.items():
+            groups.setdefault(transfer.without_line(), {})[transfer] = count
         for group, lines in groups.items():
             self._patterns[group, sum(lines.values())] = lines
 
@@ -113,5 +106,5 @@ class Ledger:
         key = (transfer, warmup, per_step)
         if key not in self._tallies and len(self._tallies) >= _MAX_ENTRIES:
             self.overflowed = True
-            key = (transfer.anywhere(), warmup, 0)
+            key = (transfer.without_line(), warmup, 0)
         return self._tallies.setdefault(key, Tally())

@@ -29,14 +29,11 @@ def _report(report: Report) -> str:
     notes = "".join(f'<p class="note">{escape(note)}</p>' for note in report.notes)
     if not report.steps or not report.used_xla:
         return f"<article>{notes}</article>"
-    findings = "".join(map(_finding, text.by_cause(report.findings)))
-    top = text.leading_advice(report)
     sections = {
-        text.START: _finding(top) if top else "",
-        "Findings": findings or f'<p class="clean">{text.NO_FINDINGS}</p>',
-        text.ADVICE: "".join(_finding(x) for x in report.advice if x is not top),
-        "Capture": f"<p>{text.captured_part(report)}</p>"
-        + "".join(map(_finding, report.uncaptured)),
+        title: "".join(map(_finding, findings)) or '<p class="clean">Nothing to mend.</p>'
+        for title, findings in text.finding_sections(report).items()
+    } | {
+        "Capture": f"<p>{text.captured_part(report)}</p>",
         "Host time per step": _timeline(report),
         "Optimizer ops by tracing time": _ops(report) if report.ops else "",
         "Counts": _table(text.totals_table(report))

@@ -3,15 +3,16 @@
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import overrides
 
 from xla_optim import shim
-from xla_optim.compat import xla_runtime
-from xla_optim.tools.profiler.counters import copy_counts, xla_metrics
+from xla_optim.compat import function_modes, xla_runtime
+from xla_optim.tools.profiler.counters import copy_counts
 from xla_optim.tools.profiler.meta_timer import MetaTimer
+from xla_optim.tools.profiler.report import Span
 from xla_optim.tools.profiler.sites import Site, current_site, is_called_from, is_inside
 
 _MAX_CALLS = 100_000
@@ -50,23 +51,11 @@ class OpTime:
         self.has_shim |= other.has_shim
 
 
-class Listener(Protocol):
-    """The recorder, as the probe sees it."""
-
-    reading: bool
-
-    @property
-    def stepping(self) -> type | None: ...
-
-    def on_probed_copy(self, name: str, site: Site | None, start: float) -> bool: ...
-
-    def on_probed_op(self, name: str, start: float, seconds: float) -> None: ...
-
-
 class Probe(overrides.TorchFunctionMode):
     """A function mode, because a dispatch mode makes some ops build a different graph."""
 
-    def __init__(self, listener: Listener, step: int, whole_step: bool) -> None:
+    def __init__(self, step: int, whole_step: bool, on_copy: Callable[[str, float], bool]) -> None:
+        """`on_copy` gets an op's name and start, and tells whether the op read from the device."""
         super().__init__()
         self.step = step
         self.whole_step = whole_step
@@ -76,26 +65,14 @@ class Probe(overrides.TorchFunctionMode):
         self.in_place: dict[Site, OpTime] = {}  # Outside the optimizer.
         self.clips_for_trainer = False
         self.inside_op = False
-        self._listener = listener
-        self._metrics = xla_metrics()
+        self.optimizer: type | None = None  # The class whose `step()` is running.
+        self.spans: list[Span] = []
+        self._on_copy = on_copy
         self._hashed: set[tuple[str, Site | None]] = set()
 
     def set_active(self, active: bool) -> None:
-        """Join or leave torch's stack of modes, which the program may push and pop meanwhile."""
-        modes = overrides._get_current_function_mode_stack()
-        if self.inside_op or active == (self in modes):
-            return
-        for _ in modes:
-            overrides._pop_mode()
-        if active:
-            # Under the program's modes, so that its pops never take this one. Only the mode
-            # of `torch.set_default_device` insists on being lower.
-            default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-            modes.insert(int(default_device in modes[:1]), self)
-        else:
-            modes.remove(self)
-        for mode in modes:
-            overrides._push_mode(mode)
+        if not self.inside_op:  # torch takes a mode off the stack while that handles an op.
+            function_modes.set_active(self, active)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -104,7 +81,7 @@ class Probe(overrides.TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", type(func).__name__)
-        if name in _NOT_OPS or self._listener.reading or self.inside_op:
+        if name in _NOT_OPS or self.inside_op:
             return func(*args, **kwargs)
         self.inside_op = True
         try:
@@ -113,16 +90,16 @@ class Probe(overrides.TorchFunctionMode):
             self.inside_op = False
 
     def _examine(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        site, optimizer = current_site(), self._listener.stepping
+        site, optimizer = current_site(), self.optimizer
         clips = site is not None and (site.origin or "").startswith(_CLIPPING_FILES)
-        clips = clips and not is_inside("clip_grad_value_")  # No remedy for norms fits that.
-        copies, timer, start = copy_counts(self._metrics), MetaTimer(), time.perf_counter()
+        clips = clips and not is_inside("clip_grad_value_")  # Our remedies are for norms.
+        copies, timer, start = copy_counts(), MetaTimer(), time.perf_counter()
         in_place = name.endswith("_") and (not name.endswith("__") or name in _AUGMENTED)
         is_timed = optimizer or clips or in_place
         result = timer.run(func, args, kwargs) if is_timed else func(*args, **kwargs)
 
-        copied = copy_counts(self._metrics) != copies
-        waited = copied and self._listener.on_probed_copy(name, site, start)
+        copied = copy_counts() != copies
+        waited = copied and self._on_copy(name, start)
         timing = OpTime(1, timer.seconds, timer.meta_seconds, shim.is_enabled())
         if in_place and site is not None and not (optimizer or clips):
             self.in_place.setdefault(site, OpTime()).add(timing)
@@ -132,7 +109,7 @@ class Probe(overrides.TorchFunctionMode):
         # An op that waited for the device spent its time on something other than tracing.
         if optimizer and not waited:
             self.optimizer_ops.setdefault((optimizer, name, site), OpTime()).add(timing)
-            self._listener.on_probed_op(name, start, timer.seconds)
+            self.spans.append(Span(name, self.step, start * 1e3, timer.seconds * 1e3))
         if self.whole_step and len(self.calls) < _MAX_CALLS:
             self._record_call(name, site, [*args, *kwargs.values()], result)
         return result
@@ -150,7 +127,7 @@ class Probe(overrides.TorchFunctionMode):
         leaves = list(_leaves(arguments))
         shapes = tuple(_shape(x) for x in leaves if type(x) in _PLAIN)
         numbers = tuple(x for x in leaves if isinstance(x, int | float) and x == x)
-        self.calls.append(Call(name, site, shapes, numbers, graph, self._listener.stepping))
+        self.calls.append(Call(name, site, shapes, numbers, graph, self.optimizer))
 
 
 def _shape(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -14,8 +14,6 @@ Reason = Literal[
     "no sync", "data shape", "shape", "constant", "branch", "new read", "hyperparameter", "unknown"
 ]
 Hyperparameters = dict[str, object]
-
-
 _MAX_CAUSES = 100
 
 
@@ -50,8 +48,8 @@ class Recompiles:
     def __init__(self) -> None:
         self._causes: dict[tuple[Reason, Site | None], tuple[Cause, Tally]] = {}
         self._baseline: Probe | None = None
-        self._waiting: list[tuple[int, int, Cause]] = []
-        self._streak: Cause | None = None
+        self._unexplained: list[tuple[int, int, Cause]] = []
+        self._ongoing_cause: Cause | None = None
         self._hyperparameters: Hyperparameters = {}
         self._transfers: set[Transfer] = set()
 
@@ -68,31 +66,32 @@ class Recompiles:
     ) -> bool:
         """File a step. Returns whether probing the next one would help."""
         if late_compiles:
-            cause = _certain_cause(synced, transfers) or self._streak
+            cause = _certain_cause(synced, transfers) or self._ongoing_cause
             if cause is not None:
                 self._file(number, late_compiles, cause)
             else:
                 guess = self._likely_cause(transfers, settings, optimizer)
-                self._waiting.append((number, late_compiles, guess))
+                self._unexplained.append((number, late_compiles, guess))
         if probe is not None and probe.whole_step:
             change = _first_change(self._baseline, probe) if self._baseline else None
-            if self._waiting:
-                self._streak = change
-                self.stop_waiting(change)
+            if self._unexplained:
+                self._ongoing_cause = change
+                self.file_unexplained(change)
             self._baseline = probe
         if not late_compiles:
-            self._streak = None
+            self._ongoing_cause = None
         self._hyperparameters = settings
-        self._transfers = {*transfers, *(transfer.anywhere() for transfer in transfers)}
-        return bool(self._waiting)
+        self._transfers = {*transfers, *(transfer.without_line() for transfer in transfers)}
+        return bool(self._unexplained)
 
-    def stop_waiting(self, change: Cause | None = None) -> None:
-        for number, compiles, guess in self._waiting:
+    def file_unexplained(self, change: Cause | None = None) -> None:
+        """Files the compiles that await a probe under the change it found, or else the guess."""
+        for number, compiles, guess in self._unexplained:
             self._file(number, compiles, change or guess)
-        self._waiting.clear()
+        self._unexplained.clear()
 
     def tallies(self) -> list[tuple[Cause, Tally]]:
-        self.stop_waiting()
+        self.file_unexplained()
         return list(self._causes.values())
 
     def _file(self, number: int, compiles: int, cause: Cause) -> None:

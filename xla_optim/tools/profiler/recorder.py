@@ -2,8 +2,9 @@
 
 import sys
 import time
+import traceback
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -12,26 +13,21 @@ from typing import NamedTuple
 import torch
 
 from xla_optim.capturing import obstacles
+from xla_optim.compat import xla_counters, xla_runtime
+from xla_optim.compat.tensors import is_xla
 from xla_optim.optimizer import Optimizer, groups_of
-from xla_optim.tools.profiler.counters import (
-    Meter,
-    gradient_bytes,
-    runs_eagerly,
-    traced_ops,
-    trains_on_xla,
-    xla_metrics,
-)
+from xla_optim.tools.profiler.counters import Meter
 from xla_optim.tools.profiler.ledger import Ledger, Transfer
+from xla_optim.tools.profiler.op_ranking import OpRanking
 from xla_optim.tools.profiler.probe import Probe
 from xla_optim.tools.profiler.recompiles import Hyperparameters, Recompiles, hyperparameters
 from xla_optim.tools.profiler.remedies import qualified_name
 from xla_optim.tools.profiler.report import Span, Step, Totals
-from xla_optim.tools.profiler.schedule import ProbeSchedule
 from xla_optim.tools.profiler.sites import Site, current_purpose, current_site
-from xla_optim.tools.profiler.tracing import TracingTimes
 
 KEPT_STEPS = 1_000
 _KEPT_SPANS = 20_000
+_EXTRA_PROBES = 8
 
 # Asked after each step, with the number of steps done.
 StopRule = Callable[[int], bool]
@@ -45,8 +41,12 @@ class _Phase(NamedTuple):
     name: str
     site: Site | None = None
     optimizer: type | None = None
-    # The frame of `step()`. torch runs no hook when it raises; the frame's end tells.
+    # torch runs no hook if `step()` raises, so we look for its frame on the stack.
     frame: FrameType | None = None
+
+
+def xla_params(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"] if is_xla(param)]
 
 
 class Recorder:
@@ -59,7 +59,7 @@ class Recorder:
         self.phase_spans: deque[Span] = deque(maxlen=_KEPT_SPANS)
         self.op_spans: deque[Span] = deque(maxlen=_KEPT_SPANS)
         self.warmup_totals, self.steady_totals = Totals(), Totals()
-        self.ledger, self.recompiles, self.tracing = Ledger(), Recompiles(), TracingTimes()
+        self.ledger, self.recompiles, self.ops = Ledger(), Recompiles(), OpRanking()
         self.optimizer_names: dict[str, None] = {}
         self.used_xla = self.used_dynamo = self.shares_process = self.reading = False
         self.open_step = Step(1)
@@ -71,8 +71,9 @@ class Recorder:
         self.on_stop_ignored: Callable[[], None] = lambda: None
 
         self._warmup, self._should_stop = warmup, should_stop
-        self._schedule = ProbeSchedule(warmup)
-        self._meter, self._traced_ops = Meter(), traced_ops()
+        # The warm-up is not timed anyway. A second look, once things settle, steadies the ranking.
+        self._steps_to_probe, self._spare_probes = {max(warmup, 1), warmup + 4}, _EXTRA_PROBES
+        self._meter = Meter()
         self._phases = [_Phase("forward")]
         self._probe: Probe | None = None
         self._step_counts = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
@@ -80,10 +81,8 @@ class Recorder:
         self._own_compiles, self._is_stopping = 0, False
         self._settings: Hyperparameters = {}
         self._synced = self._last_synced = False
-        # The timeline's clock stands still during bookkeeping: its zero moves forward instead.
-        self._zero = self._paused_at = time.perf_counter()
-        self._phase_start = 0.0
-        self._span_start = self._zero  # Spans keep the machine's clock, which replicas share.
+        self._segment_start = self._paused_at = time.perf_counter()
+        self._overhead = 0.0  # The seconds that bookkeeping has taken in the open segment.
 
     @property
     def stepping(self) -> type | None:
@@ -131,8 +130,8 @@ class Recorder:
             site = current_site()
             site = site and site._replace(origin=None)
             self._phases.append(_Phase("optimizer", site, type(optimizer), frame))
-            if self.open_step.number == 1 and self._probe is None and xla_metrics():
-                self._probe = Probe(self, 1, whole_step=False)
+            if self.open_step.number == 1 and self._probe is None:
+                self._start_probe(whole_step=False)
 
     def leave_optimizer(self, frame: FrameType) -> None:
         with self._off_the_clock():
@@ -144,84 +143,72 @@ class Recorder:
     def host_read(self, spelling: str) -> Iterator[None]:
         """Credit whatever the block reads from the device to the calling line."""
         with self._off_the_clock():
-            self._settle(self.ledger.add_counted, "", self._phases[-1].site)
+            self._book_events(self.ledger.counted, "", self._phases[-1].site)
             self._forget_failed_step()
-        self.reading, start = True, time.perf_counter()
+            self.reading = True
+        start = time.perf_counter()
         try:
             yield
         finally:
             self.reading = False
             with self._off_the_clock():
                 self.open_step.read_ms += (self._paused_at - start) * 1e3
-                self._settle(self.ledger.add_located, spelling, current_site(), start)
+                self._book_events(self.ledger.located, spelling, current_site(), start)
 
-    def on_probed_copy(self, name: str, site: Site | None, start: float) -> bool:
+    def _on_probed_copy(self, name: str, start: float) -> bool:
         with self._off_the_clock():
-            return self._settle(self.ledger.add_probed, f"inside {name}", site, start)
-
-    def on_probed_op(self, name: str, start: float, seconds: float) -> None:
-        self.op_spans.append(Span(name, self.open_step.number, start * 1e3, seconds * 1e3))
+            return self._book_events(self.ledger.probed, f"inside {name}", current_site(), start)
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:
+        """Leaves the block out of the step's times, and then puts the probe on or off."""
         self._paused_at = time.perf_counter()
         try:
             yield
         finally:
-            if self._probe is not None:
-                self._probe.set_active(self._probe.whole_step or self.stepping is not None)
-            self._zero += time.perf_counter() - self._paused_at
+            if probe := self._probe:
+                probe.optimizer = self.stepping
+                probe.set_active(not self.reading and (probe.whole_step or bool(self.stepping)))
+            self._overhead += time.perf_counter() - self._paused_at
 
     def _end_segment(self) -> None:
         phase, step = self._phases[-1], self.open_step
-        now = (self._paused_at - self._zero) * 1e3
-        elapsed, field = now - self._phase_start, f"{phase.name}_ms"
-        setattr(step, field, getattr(step, field) + elapsed)
-        start, end = self._span_start * 1e3, self._paused_at * 1e3
-        self.phase_spans.append(Span(phase.name, step.number, start, end - start))
-        self._phase_start, self._span_start = now, self._paused_at
+        elapsed, field = self._paused_at - self._segment_start, f"{phase.name}_ms"
+        setattr(step, field, getattr(step, field) + (elapsed - self._overhead) * 1e3)
+        # Spans keep the machine's clock, which replicas share.
+        span = Span(phase.name, step.number, self._segment_start * 1e3, elapsed * 1e3)
+        self.phase_spans.append(span)
+        self._segment_start, self._overhead = self._paused_at, 0.0
         if phase.name == "backward":
             # The backward pass is one call, so no probe could name a better line.
-            self._settle(self.ledger.add_located, "inside backward", phase.site)
+            self._book_events(self.ledger.located, "inside backward", phase.site)
         else:
-            self._settle(self.ledger.add_counted, "", phase.site)
+            self._book_events(self.ledger.counted, "", phase.site)
         self._forget_failed_step()
 
-    def _settle(
-        self,
-        add: Callable[[Transfer, int], None],
-        read: str,
-        site: Site | None,
-        start: float | None = None,
+    def _book_events(
+        self, book: Counter[Transfer], read: str, site: Site | None, start: float | None = None
     ) -> bool:
-        """Book the events since the last call. Returns whether data came back from the device.
+        """Files the events since the last call. Returns whether data came back from the device.
 
-        `start` is given where they come from the running call, and is when that began.
+        If they all come from one call, `start` is when that call began.
         """
-        events, step = self._meter.read(), self.open_step
-        step.compiles += events.compiles
+        events = self._meter.read()
+        self.open_step.add(events)
         self._own_compiles += events.own_compiles
-        step.compile_ms += events.compile_ms
-        step.executions += events.executions
-        step.host_reads += events.host_reads
-        step.fallbacks += sum(events.fallbacks.values())
         self.used_xla |= events.executions > 0
         self.used_dynamo |= events.dynamo_executions + events.captured_nodes > 0
-        step.captured_nodes += events.captured_nodes
-        counts = {
-            Transfer("fallback", op, self.stepping, site): n for op, n in events.fallbacks.items()
-        }
+        counts: Counter[Transfer] = Counter()
         if events.host_reads:
             purpose = "" if start is None or self.stepping else current_purpose()
-            counts = {
-                Transfer("sync", read, self.stepping, site, purpose): events.host_reads,
-                **counts,
-            }
-        for transfer, count in counts.items():
-            add(transfer, count)
-            if start is not None:
-                waited = max((self._paused_at - start) * 1e3 - events.compile_ms, 0)
-                self.ledger.add_wait(transfer, waited / sum(counts.values()))
+            counts[Transfer("sync", read, self.stepping, site, purpose)] = events.host_reads
+        for op, count in events.fallbacks_by_op.items():
+            counts[Transfer("fallback", op, self.stepping, site)] = count
+        book.update(counts)
+        if start is not None:
+            waited = max((self._paused_at - start) * 1e3 - events.compile_ms, 0)
+            for transfer in counts:
+                self.ledger.add_wait(transfer, waited / counts.total())
         return bool(counts)
 
     def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -233,7 +220,7 @@ class Recorder:
         self._settings = hyperparameters(optimizer)
         if count == 1:
             self.optimizer_names[qualified_name(type(optimizer))] = None
-            self.used_xla |= trains_on_xla(optimizer)
+            self.used_xla |= bool(xla_params(optimizer))
             if not isinstance(optimizer, Optimizer):
                 self.other_optimizers[type(optimizer)] = None
             else:
@@ -243,10 +230,7 @@ class Recorder:
 
     def _forget_failed_step(self) -> None:
         while (step_frame := self._phases[-1].frame) is not None:
-            frame: FrameType | None = sys._getframe()
-            while frame is not None and frame is not step_frame:
-                frame = frame.f_back
-            if frame is not None:
+            if any(frame is step_frame for frame, _ in traceback.walk_stack(sys._getframe())):
                 return
             self._phases.pop()
 
@@ -260,40 +244,55 @@ class Recorder:
     def _close_step(self) -> None:
         step, probe = self.open_step, self._drop_probe()
         step.probed = probe is not None
-        before, self._traced_ops = self._traced_ops, traced_ops()
-        # A total that fell was cleared by the program.
-        step.traced_ops = self._traced_ops - (before if before <= self._traced_ops else 0)
-        (self.warmup_totals if step.warmup else self.steady_totals).add(step)
+        step.traced_ops = self._meter.traced_ops()
+        totals = self.warmup_totals if step.warmup else self.steady_totals
+        totals.add(step)
+        totals.steps += 1
         is_early = step.warmup and step.number == len(self.first_steps) + 1 <= KEPT_STEPS
         (self.first_steps if is_early else self.last_steps).append(step)
         if probe is not None:
-            self.tracing.add(probe)
-            self.live_gradient_bytes = self._synced * sum(
-                map(gradient_bytes, self._stepped.values())
+            self.ops.add(probe)
+            self.op_spans += probe.spans
+            params = [p for x in self._stepped.values() for p in xla_params(x) if self._synced]
+            self.live_gradient_bytes = sum(
+                p.numel() * p.itemsize for p in params if p.grad is not None
             )
 
         wants_probe = self.recompiles.close_step(
             step.number,
             0 if step.warmup else max(step.compiles - self._own_compiles, 0),
-            synced=self._synced or runs_eagerly(),
+            synced=self._synced or (xla_counters.are_available() and xla_runtime.is_eager()),
             transfers=self.ledger.in_this_step(),
             settings=self._settings,
             optimizer=type(list(self._stepped.values())[-1]),
             probe=probe,
         )
-        if wants_probe and (
-            self.used_dynamo or not self._schedule.request(step.number + 1, step.probed)
-        ):
-            self.recompiles.stop_waiting()
+        if wants_probe and (self.used_dynamo or not self._request_probe(step.number + 1)):
+            self.recompiles.file_unexplained()
         if due := self.ledger.close_step(step.number, step.warmup):
-            self._schedule.request(due, step.probed and due == step.number + 1)
+            self._request_probe(due)
         self._last_synced, self._own_compiles = self._synced, 0
         self.open_step, self._stepped, self._synced = Step(step.number + 1), {}, False
 
+    def _request_probe(self, number: int) -> bool:
+        """Returns whether that step, or the one after it, will be probed."""
+        if number not in self._steps_to_probe:
+            if not self._spare_probes:
+                return False
+            self._spare_probes -= 1
+            # A timed step is left between two probed ones.
+            follows_probe = self.open_step.probed and number == self.open_step.number + 1
+            self._steps_to_probe.add(number + 1 if follows_probe else number)
+        return True
+
     def _plan_probe(self) -> None:
-        if self._schedule.probes(self.open_step.number) and xla_metrics():
+        if self.open_step.number in self._steps_to_probe:
             # torch.compile would trace the model again on seeing the probe.
-            self._probe = Probe(self, self.open_step.number, whole_step=not self.used_dynamo)
+            self._start_probe(whole_step=not self.used_dynamo)
+
+    def _start_probe(self, *, whole_step: bool) -> None:
+        if xla_counters.are_available():
+            self._probe = Probe(self.open_step.number, whole_step, self._on_probed_copy)
 
     def _drop_probe(self) -> Probe | None:
         probe, self._probe = self._probe, None

@@ -18,7 +18,7 @@ _SHIM = (
     "set TORCH_DISABLE_FUNCTIONALIZATION_META_REF=1 and import xla_optim, or run it under "
     "xla_optim.skip_meta_reference()"
 )
-KEEPING = " To keep this optimizer, "
+TO_KEEP_OPTIMIZER = " To keep this optimizer, "
 LIVE_GRADIENTS = "Call optimizer.zero_grad() after optimizer.step() and before the sync."
 _PURPOSES = {
     "logging": "Log less often: raise logging_steps in the TrainingArguments, to 100 or more.",
@@ -63,14 +63,13 @@ def qualified_name(optimizer: type) -> str:
     return optimizer.__name__
 
 
-def _run(*flags: str) -> str:
+def _command(*flags: str) -> str:
     """The command that runs this user's program under `xla-optim run`."""
     if swap.is_active() and (options := config.run_options()):
         flags += ("--option", options)
-    words = program or sys.argv
-    if not program:
-        is_script = words and words[0].endswith(".py") and not words[0].endswith("__main__.py")
-        words = [display_path(words[0]), *words[1:]] if is_script else ["SCRIPT"]
+    script, *arguments = sys.argv or [""]
+    is_script = script.endswith(".py") and not script.endswith("__main__.py")
+    words = program or ([display_path(script), *arguments] if is_script else ["SCRIPT"])
     if len(shlex.join(words)) > _LONGEST_PROGRAM:
         words = [*words[: 1 + (words[0] == "-m")], "..."]
     return f"`xla-optim run {shlex.join([*flags, *words])}`"
@@ -83,8 +82,8 @@ def run_would_swap(optimizer: type) -> bool:
 
 def for_capture() -> str:
     return (
-        f"Run {_run('--capture')}, or call xla_optim.capture(model) once, so that they are traced "
-        "only the first time."
+        f"Run {_command('--capture')}, or call xla_optim.capture(model) once, so that they are "
+        "traced only the first time."
     )
 
 
@@ -112,12 +111,12 @@ def for_optimizer(optimizer: type) -> str:
             "decisions on values with xla_optim.ops.where."
         )
     if run_would_swap(optimizer):
-        return f"Use xla_optim.{ours.__name__}, which {_run()} swaps in with no edit."
+        return f"Use xla_optim.{ours.__name__}, which {_command()} swaps in with no edit."
     return f"Use xla_optim.{ours.__name__}, or call xla_optim.convert(optimizer)."
 
 
 def for_meta_references(optimizer: type, *, has_shim: bool) -> str:
-    return for_optimizer(optimizer) + ("" if has_shim else f"{KEEPING}{_SHIM}.")
+    return for_optimizer(optimizer) + ("" if has_shim else f"{TO_KEEP_OPTIMIZER}{_SHIM}.")
 
 
 def for_clipping(*, by_trainer: bool, optimizer_clips: bool) -> str:
@@ -129,11 +128,11 @@ def for_clipping(*, by_trainer: bool, optimizer_clips: bool) -> str:
     if by_trainer:
         return (
             "The Trainer traces this to log the norm, whatever its max_grad_norm. "
-            f"Run {_run()}, which makes it one node."
+            f"Run {_command()}, which makes it one node."
         )
     if optimizer_clips:
         return "The optimizer clips already. Drop this call: optimizer.grad_norm has the norm."
-    swapped = "" if swap.is_active() else f" and which {_run()} swaps in"
+    swapped = "" if swap.is_active() else f" and which {_command()} swaps in"
     return (
         f"Call xla_optim.clip_grad_norm_, which traces as one node{swapped}. "
         "With an xla_optim optimizer, max_grad_norm= clips inside the update instead."
@@ -145,8 +144,8 @@ def for_read(read: Transfer) -> str:
         return for_optimizer(read.optimizer)
     if read.purpose == "mask":
         return (
-            f"Run {_run('--capture')}, or call xla_optim.capture(model) once: transformers leaves "
-            "this read out of a captured model."
+            f"Run {_command('--capture')}, or call xla_optim.capture(model) once: transformers "
+            "leaves this read out of a captured model."
         )
     if read.purpose == "library" and read.name == "saving tensors":
         return _READS[read.name]

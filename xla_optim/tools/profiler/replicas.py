@@ -1,5 +1,6 @@
 """Follows a script into the processes that `torch_xla.launch` starts."""
 
+import functools
 import pickle
 import signal
 import tempfile
@@ -82,18 +83,14 @@ class _ProfiledReplica:
 def _touch_on_interrupt(path: Path) -> Iterator[None]:
     """Replicas run on threads, which no signal reaches: they look for this file instead."""
 
-    def touch_then_handle(number: int, frame: FrameType | None) -> None:
+    def touch_then_handle(handler: Function, number: int, frame: FrameType | None) -> None:
         path.touch()
-        handlers[number](number, frame)
+        handler(number, frame)
 
-    handlers: dict[int, Function] = {}
-    if threading.current_thread() is threading.main_thread():
-        for stop_signal in (signal.SIGINT, *STOP_SIGNALS):
-            if callable(handler := signal.getsignal(stop_signal)):
-                handlers[stop_signal] = handler
-                signal.signal(stop_signal, touch_then_handle)
-    try:
+    is_main = threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, *STOP_SIGNALS):
+            if is_main and callable(handler := signal.getsignal(number)):
+                signal.signal(number, functools.partial(touch_then_handle, handler))
+                stack.callback(signal.signal, number, handler)
         yield
-    finally:
-        for number, original in handlers.items():
-            signal.signal(number, original)

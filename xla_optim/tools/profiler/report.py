@@ -1,7 +1,7 @@
 """What a profile returns: plain data."""
 
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 Kind = Literal[
@@ -10,8 +10,32 @@ Kind = Literal[
 PHASES = ("forward", "backward", "optimizer", "sync")
 
 
+@dataclass(kw_only=True)
+class Counts:
+    """What torch_xla has counted over some stretch of a run."""
+
+    compiles: int = 0
+    compile_ms: float = 0.0
+    executions: int = 0
+    host_reads: int = 0
+    fallbacks: int = 0
+    captured_nodes: int = 0
+    traced_ops: int = 0
+
+    def add(self, other: "Counts") -> None:
+        for name in Counts.__dataclass_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
 @dataclass
-class Step:
+class Totals(Counts):
+    """Sums over any number of steps."""
+
+    steps: int = 0
+
+
+@dataclass
+class Step(Counts):
     """Host time and events of one training step. Times exclude the profiler's bookkeeping."""
 
     number: int
@@ -21,13 +45,6 @@ class Step:
     backward_ms: float = 0.0
     optimizer_ms: float = 0.0
     sync_ms: float = 0.0
-    compiles: int = 0
-    compile_ms: float = 0.0
-    executions: int = 0
-    host_reads: int = 0
-    fallbacks: int = 0
-    captured_nodes: int = 0
-    traced_ops: int = 0
     read_ms: float = 0.0  # The part of the phases' times that reads spent waiting.
 
     @property
@@ -61,30 +78,6 @@ class Finding:
     saving_ms: float = 0.0  # A rough estimate of what the remedy saves in a step.
 
 
-@dataclass
-class Totals:
-    """Sums over any number of steps."""
-
-    steps: int = 0
-    compiles: int = 0
-    compile_ms: float = 0.0
-    executions: int = 0
-    host_reads: int = 0
-    fallbacks: int = 0
-    captured_nodes: int = 0
-    traced_ops: int = 0
-
-    def add(self, step: Step) -> None:
-        self.steps += 1
-        self.compiles += step.compiles
-        self.compile_ms += step.compile_ms
-        self.executions += step.executions
-        self.host_reads += step.host_reads
-        self.fallbacks += step.fallbacks
-        self.captured_nodes += step.captured_nodes
-        self.traced_ops += step.traced_ops
-
-
 class Span(NamedTuple):
     """An interval of the timeline: a phase of a step, or an op within one."""
 
@@ -108,8 +101,8 @@ class Report:
     advice: list[Finding]
     uncaptured: list[Finding]
     notes: list[str]
+    _spans: list[Span]
     replica: int | None = None
-    _spans: list[Span] = field(init=False)
     _text: str = "<Report: still profiling>"
 
     if not TYPE_CHECKING:
@@ -143,21 +136,11 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready values."""
-        return {
-            "replica": self.replica,
-            "optimizers": self.optimizers,
-            "used_xla": self.used_xla,
+        values = {name: x for name, x in asdict(self).items() if not name.startswith("_")}
+        return values | {
             "median_ms": self.median_ms,
             "optimizer_share": self.optimizer_share,
-            "warmup": asdict(self.warmup),
-            "steady": asdict(self.steady),
-            "findings": [asdict(finding) for finding in self.findings],
-            "advice": [asdict(finding) for finding in self.advice],
             "top_finding": asdict(top) if (top := self.top_finding) else None,
-            "uncaptured": [asdict(finding) for finding in self.uncaptured],
-            "ops": [asdict(op) for op in self.ops],
-            "notes": self.notes,
-            "steps": [asdict(step) for step in self.steps],
         }
 
     def __repr__(self) -> str:

@@ -4,11 +4,11 @@ import os
 import runpy
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType, TracebackType
+from unittest import mock
 
-from xla_optim.tools.profiler import remedies
 from xla_optim.tools.profiler.recorder import StopRequested
 
 # Job schedulers and closed terminals stop a run with these, which would lose the report.
@@ -16,38 +16,30 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def as_main_program(target: str, arguments: Sequence[str], is_module: bool) -> Iterator[list[int]]:
-    """Give the block the `sys.argv` and `sys.path` that `python` would give the target.
-
-    Yields a list that gains the exit code of each stop signal, even if the target catches it.
-    """
+def exiting_on_signals() -> Iterator[list[int]]:
+    """Yields a list that gains the exit code of each stop signal, even if the script catches it."""
+    exit_codes: list[int] = []
 
     def exit_on_signal(number: int, frame: FrameType | None) -> None:
-        signalled.append(128 + number)
+        exit_codes.append(128 + number)
         raise SystemExit(128 + number)
 
-    argv, path, signalled = sys.argv, sys.path[:], list[int]()
-    sys.argv = [target, *arguments]
-    remedies.program[:] = ["-m", *sys.argv] if is_module else sys.argv
-    sys.path[:1] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))]
-    heeded = [x for x in STOP_SIGNALS if signal.getsignal(x) is not signal.SIG_IGN]  # As by nohup.
-    handlers = {number: signal.signal(number, exit_on_signal) for number in heeded}
-    try:
-        yield signalled
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        sys.argv, sys.path[:] = argv, path
-        remedies.program.clear()
+    with ExitStack() as stack:
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # `nohup` ignores hang-ups.
+                stack.callback(signal.signal, number, signal.signal(number, exit_on_signal))
+        yield exit_codes
 
 
-def run_main(target: str, is_module: bool) -> int:
-    """Run the target, print its traceback if it raises, and return its exit code."""
+def run_main(argv: list[str], is_module: bool) -> int:
+    """Runs `argv[0]`, prints its traceback if it raises, and returns its exit code."""
+    folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(argv[0]))
     try:
-        if is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(target), run_name="__main__")
+        with mock.patch.multiple(sys, argv=argv[:], path=[folder, *sys.path[1:]]):
+            if is_module:
+                runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(os.path.abspath(argv[0]), run_name="__main__")
     except StopRequested:
         pass
     except SystemExit as request:

@@ -34,8 +34,6 @@ class Tally:
         if self.step_count == self.last_step - steps[0] + 1:
             return f"steps {steps[0]}-{self.last_step}"
         listed = ", ".join(map(str, steps[:6]))
-        return (
-            f"steps {listed}"
-            if self.step_count <= 6
-            else (f"{self.step_count} steps ({listed}, ...)")
-        )
+        if self.step_count <= 6:
+            return f"steps {listed}"
+        return f"{self.step_count} steps ({listed}, ...)"

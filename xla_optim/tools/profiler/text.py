@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xla_optim.source_files import display_path
-from xla_optim.tools.profiler.remedies import KEEPING
+from xla_optim.tools.profiler.remedies import TO_KEEP_OPTIMIZER
 from xla_optim.tools.profiler.report import PHASES, Finding, Report, Step
 
 Table = list[list[str]]
@@ -17,8 +17,7 @@ PHASE_LABELS = {
     "optimizer": "optimizer.step()",
     "sync": "sync",
 }
-NO_FINDINGS = "No host reads, CPU fallbacks, late compiles or slow tracing."
-ADVICE, UNCAPTURED, START = "Could be faster", "Not captured", "Start here"
+_NO_FINDINGS = "No host reads, CPU fallbacks, late compiles or slow tracing."
 _WIDTH = 100
 _LISTED_STEPS, _LISTED_OPS = 12, 8
 
@@ -28,32 +27,33 @@ def render_text(report: Report) -> str:
     if report.steps and report.used_xla:
         blocks.append([headline(report)])
         if report.median_ms:
-            blocks.append(_aligned(_time_table(report)))
-        blocks += [_aligned(totals_table(report)), _aligned(step_table(report, _LISTED_STEPS))]
+            blocks.append(aligned(_time_table(report)))
+        blocks += [aligned(totals_table(report)), aligned(step_table(report, _LISTED_STEPS))]
         if report.ops:
-            blocks.append(_aligned(_op_table(report), text_columns=(0, 4)))
+            blocks.append(aligned(_op_table(report), text_columns=(0, 4)))
         blocks.append(textwrap.wrap(captured_part(report), _WIDTH))
-        findings = by_cause(report.findings)
-        if top := leading_advice(report):
-            blocks += [[f"{START}:"], _finding_lines(1, top, top.remedy)]
-        blocks.append([f"{plural(len(findings), 'finding')}:" if findings else NO_FINDINGS])
-        remedies = [finding.remedy for finding in findings]
-        for number, finding in enumerate(findings, 1):
-            first = remedies.index(finding.remedy) + 1
-            remedy = finding.remedy if first == number else f"as for {first}."
-            blocks.append(_finding_lines(number, finding, remedy))
-        advice = [x for x in report.advice if x is not top]
-        for title, listed in ((ADVICE, advice), (UNCAPTURED, report.uncaptured)):
-            blocks.append([f"{title}:"] if listed else [])
-            blocks += [_finding_lines(i, x, x.remedy) for i, x in enumerate(listed, 1)]
+        for title, findings in finding_sections(report).items():
+            blocks.append([f"{title}:" if findings else title])
+            remedies = [finding.remedy for finding in findings]
+            for number, finding in enumerate(findings, 1):
+                first = remedies.index(finding.remedy) + 1
+                remedy = finding.remedy if first == number else f"as for {first}."
+                blocks.append(_finding_lines(number, finding, remedy))
     blocks += [textwrap.wrap(note, _WIDTH) for note in report.notes]
     return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
 
 
-def leading_advice(report: Report) -> Finding | None:
-    """The advice that should save more than any finding, and so goes before them."""
-    top = report.top_finding
-    return top if report.findings and top in report.advice else None
+def finding_sections(report: Report) -> dict[str, list[Finding]]:
+    """The findings and the advice by heading. Advice goes first if it saves the most."""
+    findings, top = _by_cause(report.findings), report.top_finding
+    leading = [x for x in report.advice if x is top and findings]
+    sections = {
+        "Start here": leading,
+        plural(len(findings), "finding") if findings else _NO_FINDINGS: findings,
+        "Could be faster": [x for x in report.advice if x not in leading],
+        "Not captured": report.uncaptured,
+    }
+    return {title: x for title, x in sections.items() if x or title == _NO_FINDINGS}
 
 
 def captured_part(report: Report) -> str:
@@ -65,11 +65,13 @@ def captured_part(report: Report) -> str:
     return f"A step replays {replayed}, and still traces {plural(ops, 'op')}."
 
 
-def by_cause(findings: Sequence[Finding]) -> list[Finding]:
+def _by_cause(findings: Sequence[Finding]) -> list[Finding]:
     """Joins those that have one line and one remedy, such as all that one optimizer causes."""
     alike: dict[object, list[Finding]] = defaultdict(list)
     for finding in findings:
-        alike[finding.file, finding.line, finding.remedy.partition(KEEPING)[0]].append(finding)
+        alike[finding.file, finding.line, finding.remedy.partition(TO_KEEP_OPTIMIZER)[0]].append(
+            finding
+        )
     return [
         replace(
             first,
@@ -167,7 +169,7 @@ def _finding_lines(number: int, finding: Finding, remedy: str) -> list[str]:
     ]
 
 
-def _aligned(table: Table, text_columns: Sequence[int] = (0,)) -> list[str]:
+def aligned(table: Table, text_columns: Sequence[int] = (0,)) -> list[str]:
     table = [table[0], *([f"  {row[0]}", *row[1:]] for row in table[1:])]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [

@@ -4,6 +4,7 @@ import sys
 import warnings
 import weakref
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from xla_optim.compat import xla_runtime
+from xla_optim.compat import step_hooks, xla_counters, xla_runtime
+from xla_optim.compat.step_hooks import StepArguments, wrap_closure
+from xla_optim.compat.xla_counters import count
 from xla_optim.orphans import warn_of_orphans
 from xla_optim.tools.profiler import remedies
-from xla_optim.tools.profiler.closures import Closure, StepArguments, around_closure
-from xla_optim.tools.profiler.counters import Meter, trains_on_xla, xla_metrics
+from xla_optim.tools.profiler.counters import Meter
+from xla_optim.tools.profiler.recorder import xla_params
 from xla_optim.tools.profiler.session import DEFAULT_WARMUP
 from xla_optim.tools.profiler.sites import current_site
 from xla_optim.tools.profiler.text import plural
@@ -45,7 +48,7 @@ def watch(optimizer: torch.optim.Optimizer) -> WatchHandle:
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"watch() needs a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+    if not step_hooks.are_supported(optimizer):
         raise TypeError(
             f"{type(optimizer).__name__} has no step hooks: watch the optimizer that it wraps"
         )
@@ -64,33 +67,32 @@ def watch_every_optimizer() -> WatchHandle:
 
 
 class _Watch:
-    """Most steps cost three counter look-ups. A few, and any after a suspect one, are audited."""
+    """Watches one optimizer. Most steps read three cheap counters, and a few use a full `Meter`."""
 
-    def __init__(self, metrics: Any) -> None:
+    def __init__(self) -> None:
         self.warned = False
-        self._count = metrics.counter_value
         self._steps = 0
         self._stepping = False
-        self._compiles: int | None = None
+        self._compiles = 0
         self._compiling_steps: deque[int] = deque(maxlen=_COMPILING_STEPS)
-        self._fetches: int | None = None
+        self._fetches = 0
         self._meter: Meter | None = None
         self._found: Counter[str] = Counter()
         self._has_read = False
 
     def before_step(self) -> None:
         self._stepping = True
-        # `.cpu()` moves no cheap counter of its own, so audits go on, ever more rarely.
+        # `.cpu()` moves no cheap counter, so steps 1, 2, 4, 8 and so on are metered in any case.
         if self._found or self._steps & (self._steps + 1) == 0:
             self._found.clear()
             self._meter = Meter()
-        self._fetches = self._count("xla::_to_cpu")
+        self._fetches = count("xla::_to_cpu")
 
-    def excluding(self, closure: Closure) -> Closure:
+    def unwatched(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def run_unwatched(*args: Any, **kwargs: Any) -> Any:
             self._collect()
             result = closure(*args, **kwargs)
-            self._fetches = self._count("xla::_to_cpu")
+            self._fetches = count("xla::_to_cpu")
             if self._meter is not None:
                 self._meter.read()
             return result
@@ -115,9 +117,8 @@ class _Watch:
                 return f"step {self._steps} waited for the device, for {found}. {remedy}"
             self._has_read = True
 
-        compiles = (self._count("UncachedCompile") or 0) - xla_runtime.own_compiles
-        before = self._compiles
-        self._compiles = compiles
+        compiles = count("UncachedCompile") - xla_runtime.own_compiles
+        before, self._compiles = self._compiles, compiles
         # A step's graph compiles at its sync, so it shows here one step later.
         if compiles != before and compiles and self._steps > DEFAULT_WARMUP + 1:
             recent = self._compiling_steps
@@ -134,9 +135,11 @@ class _Watch:
         if self._meter is not None:
             events = self._meter.read()
             self._found += Counter({"host read": events.host_reads})
-            self._found += Counter({f"{op} CPU fallback": n for op, n in events.fallbacks.items()})
-        elif (fetches := self._count("xla::_to_cpu")) != self._fetches:
-            self._found += Counter({"read-back": (fetches or 0) - (self._fetches or 0)})
+            self._found += Counter(
+                {f"{op} CPU fallback": n for op, n in events.fallbacks_by_op.items()}
+            )
+        elif fetches := count("xla::_to_cpu") - self._fetches:
+            self._found += Counter({"read-back": fetches})
 
 
 # By id, because a weak dictionary would add a good part to the cost of a step.
@@ -148,14 +151,14 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> St
         return None
     state = _watches.get(id(optimizer))
     if state is None:
-        if (metrics := xla_metrics()) is None:
+        if not xla_counters.are_available():
             return None
-        state = _watches[id(optimizer)] = _Watch(metrics)
+        state = _watches[id(optimizer)] = _Watch()
         weakref.finalize(optimizer, _watches.pop, id(optimizer))
     if state.warned:
         return None
     state.before_step()
-    return around_closure(args, kwargs, state.excluding) if kwargs or len(args) > 1 else None
+    return wrap_closure(args, kwargs, state.unwatched) if kwargs or len(args) > 1 else None
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -164,7 +167,7 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
     state = _watches.get(id(optimizer))
     if state is not None and (problem := state.after_step(type(optimizer))):
         state.warned = True
-        if trains_on_xla(optimizer):
+        if xla_params(optimizer):
             _warn(type(optimizer), problem)
 
 

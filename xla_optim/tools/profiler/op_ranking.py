@@ -14,7 +14,7 @@ class RankedOp(NamedTuple):
     has_shim: bool
 
 
-class TracingTimes:
+class OpRanking:
     def __init__(self) -> None:
         self.steps: list[int] = []
         self.clipping: dict[Site, OpTime] = {}
@@ -23,7 +23,7 @@ class TracingTimes:
         self._ops: dict[tuple[type, str, Site | None], OpTime] = {}
 
     def add(self, probe: Probe) -> None:
-        # The first step also makes state and imports kernels: use it only for want of another.
+        # The first step also makes state and imports kernels, so any later one replaces it.
         if self.steps == [1]:
             self.steps.clear()
             self._ops.clear()
@@ -43,12 +43,7 @@ class TracingTimes:
             sums.setdefault(name, (OpTime(), optimizer, site))[0].add(timing)
         ranked = []
         for name, (total, optimizer, site) in sums.items():
-            op = Op(
-                name,
-                calls=total.calls,
-                total_ms=total.seconds * 1e3,
-                meta_ms=total.meta_seconds * 1e3,
-                where=site.innermost() if site else "",
-            )
+            where = site.innermost() if site else ""
+            op = Op(name, total.calls, total.seconds * 1e3, total.meta_seconds * 1e3, where)
             ranked.append(RankedOp(op, optimizer, site, total.has_shim))
         return sorted(ranked, key=lambda entry: -entry.op.total_ms)

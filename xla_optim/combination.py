@@ -93,7 +93,7 @@ class Combined(Optimizer):
     ) -> Any:
         for member in self.optimizers:
             step_hooks.run_own(member, before=True)
-        loss = inspect.unwrap(Optimizer.step)(self, closure, found_inf)  # Ours have run already.
+        loss = inspect.unwrap(Optimizer.step)(self, closure, found_inf)  # Without its hooks.
         for member in self.optimizers:
             step_hooks.run_own(member, before=False)
         return loss
@@ -120,14 +120,14 @@ class Combined(Optimizer):
 
     def _link(self) -> None:
         stepper = self._xla_optim_stepper
-        stepper.members = []
+        stepper.group_recipes = []
         for member in self.optimizers:
-            own, start = member._xla_optim_stepper, len(stepper.members)
-            stepper.members += [own.recipe] * len(member.param_groups)
-            stepper.wrapper = stepper.wrapper or own.wrapper
+            own, start = member._xla_optim_stepper, len(stepper.group_recipes)
+            stepper.group_recipes += [own.recipe] * len(member.param_groups)
+            stepper.zero_wrapper = stepper.zero_wrapper or own.zero_wrapper
             stepper.state_sharding = stepper.state_sharding or own.state_sharding
-            member.param_groups[:] = self.param_groups[start : len(stepper.members)]
-            own.closed = _ADD_FIRST
+            member.param_groups[:] = self.param_groups[start : len(stepper.group_recipes)]
+            own.refusal_of_groups = _ADD_FIRST
         Family([self, *self.optimizers])
         self._is_complete = True
 

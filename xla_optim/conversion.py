@@ -26,7 +26,7 @@ _NOT_OFFERED = {
 
 
 def equivalent(kind: type) -> Callable[..., Optimizer] | None:
-    """Our class that computes the same as this very class. A name alone proves nothing."""
+    """Our class that computes the same as `kind`, which a subclass or a namesake may not."""
     if getattr(torch.optim, kind.__name__, None) is kind:
         return optimizers.BY_NAME.get(kind.__name__)
     return optimizers.BY_NAME.get(

@@ -61,17 +61,25 @@ class _assignable_property(Generic[_T]):
 class Optimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` that runs `rule` on the best back end for each parameter.
 
-    `defaults` holds the rule's own options. The keyword options, which every optimizer takes,
-    are `foreach`, `fused`, `capturable`, `differentiable`, `per_shard`, `maximize`, `state_dtype`,
-    `master_weights`, `rounding`, `max_grad_norm`, `grad_norm_type`, `skip_nonfinite` and
-    `ema_decay`.
+    Args:
+        params: The parameters, or dicts that define groups of them.
+        defaults: The rule's own options.
+        foreach, fused, capturable, differentiable, maximize: As in torch.optim.
+        max_grad_norm, grad_norm_type: Clips all gradients to this norm, 2 or inf, in the update.
+        skip_nonfinite: Leaves everything as it is when a gradient has an inf or a NaN.
+        state_dtype: The dtype in which the rule's tensors are stored.
+        master_weights, rounding: Keep small updates of 16-bit parameters, in a float32 copy or by
+            "kahan" or "stochastic" rounding.
+        ema_decay: Keeps a moving average of the weights, for `averaged()`.
+        per_shard: Accepts that a rule takes its norms over the shards of ZeRO or FSDP.
     """
 
     rule: ClassVar[Rule]
     profile_hook_step: Any = staticmethod(step_hooks.with_hooks)
     _xla_optim_stepper: Stepper
     _xla_optim_transforms: ClassVar[tuple[type[Transform], ...]] = TRANSFORMS
-    # For a class that stands in for another: that class, and the keys of groups that are not ours.
+    # The next four are for the classes that `swap.py` puts in place of a script's own. They are
+    # the class that is replaced, and our options that it lacks, which are the script's own keys.
     _xla_optim_replaces: ClassVar[type | None] = None
     _xla_optim_hidden: ClassVar[frozenset[str]] = frozenset()
     # The options that `xla-optim run --option` has turned on, unseen by the script.
@@ -82,8 +90,8 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
         rule = _rule_of(self)
         merged = options.merge(type(self).__name__, defaults, keywords, rule.extra_options)
-        asked = frozenset(name for name in options.OPT_IN if options.is_set(keywords, name))
-        recipe = Recipe(type(self).__name__, rule, self._xla_optim_transforms, merged, asked)
+        opted_in = frozenset(name for name in options.OPT_IN if options.is_set(keywords, name))
+        recipe = Recipe(type(self).__name__, rule, self._xla_optim_transforms, merged, opted_in)
         recipe.rule.check_options(merged)
         self._xla_optim_stepper = _new_stepper(self, recipe)
         _past_torchs_class(self).__init__(params, merged)
@@ -119,7 +127,7 @@ class Optimizer(torch.optim.Optimizer):
     def averaged(self) -> Iterator[None]:
         """Inside the block the parameters hold their moving average. Needs `ema_decay`."""
         stepper = _stepper(self)
-        if not any("ema_decay" in recipe.asked for recipe in stepper.recipes(self.param_groups)):
+        if not any("ema_decay" in recipe.opted_in for recipe in stepper.recipes(self.param_groups)):
             raise RuntimeError("averaged() needs an optimizer that was built with ema_decay=")
         params = list(dict.fromkeys(entry.param for entry in entries(self.param_groups)))
         pairs = average.averages(params, self.state, counts.read)
@@ -152,7 +160,7 @@ class Optimizer(torch.optim.Optimizer):
         return [choice._replace(params=found[choice]) for choice in by_group]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if closed := self._xla_optim_stepper.closed:
+        if closed := self._xla_optim_stepper.refusal_of_groups:
             raise RuntimeError(closed)
         names = _split_off_names(param_group, self.param_groups)
         if self.param_groups and isinstance(param_group, dict):
@@ -217,7 +225,7 @@ class Optimizer(torch.optim.Optimizer):
         def finish(_: torch.optim.Optimizer) -> None:
             stepper.restart(shared[0])
 
-        # Between the user's own hooks.
+        # These hooks run after the user's pre-hooks and before the user's post-hooks.
         with (
             self.register_load_state_dict_pre_hook(convert),
             self.register_load_state_dict_post_hook(finish, prepend=True),
@@ -226,7 +234,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         stepper = self._xla_optim_stepper
-        own = {"asked": sorted(stepper.recipe.asked), **vars(stepper.shared)}
+        own = {"asked": sorted(stepper.recipe.opted_in), **vars(stepper.shared)}
         return {**super().__getstate__(), _PICKLED: own}
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -242,9 +250,9 @@ class Optimizer(torch.optim.Optimizer):
         # A subclass may have pickled torch's three keys alone.
         is_bare = len(plain) == len(state)
         defaults = _defaults_of(self)
-        asked = frozenset(own.pop("asked", defaults.keys() & options.OPT_IN if is_bare else ()))
+        opted_in = frozenset(own.pop("asked", defaults.keys() & options.OPT_IN if is_bare else ()))
         recipe = Recipe(
-            type(self).__name__, _rule_of(self), self._xla_optim_transforms, defaults, asked
+            type(self).__name__, _rule_of(self), self._xla_optim_transforms, defaults, opted_in
         )
         stepper = _new_stepper(self, recipe)
         stepper.restart(Shared(**own))
@@ -271,7 +279,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """The groups, as far as they are meant for us."""
+    """The groups as a step reads them: without a script's own keys, and with forced options."""
     return _without_hidden(optimizer, optimizer.param_groups)
 
 
@@ -304,7 +312,7 @@ def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
 
 
 def _past_torchs_class(optimizer: Optimizer) -> Any:
-    """`super()`, less the class that ours replaces, which has its own signature."""
+    """`super()`, but skipping torch's class for this rule, whose constructor differs."""
     bases = type(optimizer).__mro__[: type(optimizer).__mro__.index(torch.optim.Optimizer)]
     known = (Optimizer, optimizer._xla_optim_replaces)
     skipped = [x for x in bases if x in known or x.__module__.startswith("torch.optim")]
@@ -322,7 +330,7 @@ def _rule_of(optimizer: Optimizer) -> Rule:
 
 def _stepper(optimizer: Optimizer) -> Stepper:
     stepper = optimizer._xla_optim_stepper
-    stepper.recipe.defaults = _defaults_of(optimizer)  # Wrappers replace it.
+    stepper.recipe.defaults = _defaults_of(optimizer)  # A wrapper may have replaced them.
     return stepper
 
 
@@ -335,7 +343,9 @@ def _update(optimizer: Optimizer, found_inf: Tensor | None, *, compiling: bool) 
             and optimizer._step_supports_amp_scaling
         ):
             value = getattr(optimizer, name)
-            given[name] = None if options.same(value, 0) else value  # 0 without any gradient.
+            given[name] = (
+                None if options.same(value, 0) else value
+            )  # It is 0 if no gradient exists.
     global_numbers = {name: tensor for name, tensor in given.items() if tensor is not None}
     if family := family_of(optimizer):
         family.before_step()

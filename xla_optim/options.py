@@ -53,24 +53,26 @@ def is_set(group: Mapping[str, Any], name: str) -> bool:
     return not same(get(group, name), DEFAULTS[name])
 
 
-def opted_in(name: str) -> str:
-    """What a program calls an option that the constructor has turned on."""
+def traced_name(name: str) -> str:
+    """A program's name for an `OPT_IN` option, which keeps it apart from a rule's own."""
     return f"_{name}"
 
 
-def in_force(group: Mapping[str, Any], asked: Collection[str]) -> dict[str, Any]:
-    """All of our options. One that the constructor has to ask for is otherwise the script's own."""
+def in_force(group: Mapping[str, Any], opted_in: Collection[str]) -> dict[str, Any]:
+    """The group's value for each of our options.
+
+    A key from `OPT_IN` that the constructor did not turn on is the script's own, and is ignored."""
     return {
-        name: default if name in OPT_IN and name not in asked else group.get(name, default)
+        name: default if name in OPT_IN and name not in opted_in else group.get(name, default)
         for name, default in DEFAULTS.items()
     }
 
 
 def check_group(
-    defaults: Mapping[str, Any], group: Mapping[str, Any], index: int, asked: Collection[str]
+    defaults: Mapping[str, Any], group: Mapping[str, Any], index: int, opted_in: Collection[str]
 ) -> None:
-    """Each option must be of its default's kind. As in torch, its value is the user's business."""
-    where, ours = f" in group {index}", in_force(group, asked)
+    """Checks that each option has its default's type. As in torch, a group's may have any value."""
+    where, ours = f" in group {index}", in_force(group, opted_in)
     for name, default in defaults.items():
         if name not in DEFAULTS:
             _check_kind(name, default, group.get(name, default), where)
@@ -118,7 +120,7 @@ def _check_flag(name: str, value: Any, where: str) -> None:
 
 
 def inherit_whole_optimizer(first: Mapping[str, Any], new: dict[str, Any]) -> None:
-    """A checkpoint or a scheduler may have moved these away from the constructor's values."""
+    """A new group takes these from the first, where they may have changed since construction."""
     for name in WHOLE_OPTIMIZER:
         if name in first:
             new.setdefault(name, first[name])

@@ -20,7 +20,7 @@ class Hyper:
     """
 
     training_dtype: torch.dtype
-    """The dtype whose training this follows: the parameter's, or float32 with a remedy for it."""
+    """The parameter's dtype, or float32 under `master_weights` or `rounding`."""
 
     state_noise: float
     """The epsilon of the state's dtype if the state is rounded stochastically, and otherwise 0."""

@@ -21,7 +21,7 @@ class Traits(NamedTuple):
     sparse: bool
     dense: bool  # Whether the parameter and its gradient fill their memory in the same order.
     state_follows: bool  # Whether the state does too.
-    row_major: bool  # False only where a program for one shape meets another order.
+    row_major: bool  # False if the program depends on the shape and the parameter is permuted.
     grad_dtype: torch.dtype
 
     @classmethod

@@ -21,7 +21,7 @@ def choose(batch: Batch, *, compiling: bool) -> tuple[str, str]:
     backend, reason = _preferred(batch, compiling)
     if backend not in ("aten", "kernel"):
         return backend, reason
-    # What only costs speed never stops a run, whatever the flags say.
+    # These obstacles only cost speed, so they do not raise even under `fused=True`.
     stored_as = batch.program.stored_as
     slower = "foreach" if batch.device.type in kernel.LAUNCHERS else "tensor"
     if not batch.traits.state_follows:
@@ -76,8 +76,9 @@ def _preferred(batch: Batch, compiling: bool) -> tuple[str, str]:
 
 
 def _fastest_first(batch: Batch) -> tuple[str, str]:
-    """ATen's kernels need extra passes to measure and to scale gradients. For a rule as light as
-    SGD, which has no counts, their time for each tensor shows too.
+    """On CPU, ATen's kernels lose when they need extra passes to measure and scale gradients.
+
+    They also lose for a rule as light as SGD, where their overhead for each tensor shows.
     """
     program = batch.program
     is_scaled = program.outline and program.outline.multiplier

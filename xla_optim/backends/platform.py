@@ -1,4 +1,4 @@
-"""How tensors are made, moved and read on a kind of device. This is the way of torch's own."""
+"""How tensors are made, moved and read on a kind of device. This class serves CPU and CUDA."""
 
 import contextlib
 import math
@@ -97,7 +97,7 @@ class Platform:
         return tensor.clone()
 
     def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The same on the CPU."""
+        """The tensors' values on the CPU."""
         return [tensor.detach().cpu() for tensor in tensors]
 
     def copy_for_loading(self, tensors: list[Tensor], params: list[Tensor]) -> Iterator[Tensor]:

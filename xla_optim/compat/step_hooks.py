@@ -35,6 +35,11 @@ def share(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
     target._optimizer_step_post_hooks = source._optimizer_step_post_hooks
 
 
+def mark_stepped(optimizer: Any) -> None:
+    """Keeps the optimizer's scheduler from warning that a step is missing."""
+    optimizer._opt_called = True
+
+
 def install_on(kind: type[torch.optim.Optimizer]) -> None:
     """Wraps the class's `step` in torch's runner of hooks, as its constructor does."""
     object.__new__(kind)._patch_step_function()

@@ -57,7 +57,7 @@ def share_equals() -> Pass:
 
 
 def expand(ops: Container[Op], levels: Container[Level]) -> Pass:
-    """Spells composite primitives with simpler ones, for whoever lacks them."""
+    """Spells composite primitives with simpler ones, for back ends that lack them."""
 
     def change(node: Node) -> Node:
         if node.op not in ops or node.level not in levels:
@@ -80,7 +80,7 @@ def _sign(x: Value) -> Value:
 _DEFINITIONS: dict[Op, Callable[..., Value]] = {
     Op.LERP: _lerp,
     Op.SIGN: _sign,
-    # The machines' own may drop a NaN.
+    # XLA's, C++'s and Triton's own may drop a NaN.
     Op.MAXIMUM: lambda a, b: apply(Op.WHERE, (a > b) | (a != a), a, b),
     Op.MINIMUM: lambda a, b: apply(Op.WHERE, (a < b) | (a != a), a, b),
 }

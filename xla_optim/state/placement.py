@@ -46,7 +46,7 @@ def store(
 
 
 def placed(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
-    """The tensor as a step needs it, or as a draft if it is small and waits for its pack."""
+    """Puts the tensor on the device, unless it is small and will be stacked with others."""
     platform = platform_of(param.device)
     tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
     if platform.may_pack(batch, param):
@@ -56,7 +56,7 @@ def placed(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
 
 
 def _axes(program: Program, key: str, param: Tensor) -> Axes:
-    """A factor that lacks some of the parameter's dimensions shows which by how it is reshaped."""
+    """Which axes of the parameter a smaller entry follows, judged by how the rule reshapes it."""
     node = program.tensors[key]
     if node.dims is None:
         return None
@@ -91,7 +91,7 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
         for key in program.tensors if platform.may_pack(batch, member.param) else ():
             dtype = batch.state_dtypes[key]
             member.draft[key] = platform.place(member.draft[key], member.param, dtype, None)
-    # Unless torch would put them on the device, they wait for a step that can be skipped.
+    # Outside a step, scalars go to the device only where torch would put them there.
     on_device = program.scalars_on_device and (for_step or platform.has_graphs)
     for key in program.scalars:
         _place_scalars(batch, members, key, batch.device if on_device else None)

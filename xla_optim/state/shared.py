@@ -1,4 +1,6 @@
-"""The state of a whole optimizer, as opposed to one parameter's. It is saved in the groups."""
+"""What an optimizer keeps outside `state` and its groups: counters and switches.
+
+A state dict has them in its groups."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -39,7 +41,7 @@ class Shared:
     def save(
         self, groups: Sequence[dict[str, Any]], saved_groups: Sequence[dict[str, Any]]
     ) -> None:
-        """Adds only what a plain group does not imply, so that a plain checkpoint is torch's."""
+        """Adds keys only for features in use, so that a plain checkpoint equals torch's."""
         for platform, _ in by_platform(param for group in groups for param in group["params"]):
             platform.mend_planners(KEYS)
         for name, count in self.note_counts(groups).items():
@@ -51,7 +53,8 @@ class Shared:
                 group[_SWITCHED_ON] = " ".join(idle)
 
     def note_counts(self, groups: Sequence[dict[str, Any]]) -> dict[str, int]:
-        """Live groups get them too: torch.distributed.checkpoint restores only keys they have."""
+        """Reads the counters. The first group gets a copy of those that are in use, because
+        torch.distributed.checkpoint restores only the keys that a live group has."""
         counts = {}
         for name in COUNTERS if groups else ():
             counter, counts[name] = self.counters.get(name), 0
@@ -63,7 +66,7 @@ class Shared:
 
     @torch.inference_mode(False)
     def counter(self, name: str, device: torch.device) -> Tensor:
-        """Moves it to `device` if it is elsewhere."""
+        """The counter of this name, which is first moved to `device` if it is elsewhere."""
         count = self.counters.get(name)
         if count is None or count.device != device:
             count = torch.zeros((), dtype=torch.int32, device="cpu") if count is None else count

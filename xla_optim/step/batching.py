@@ -22,7 +22,7 @@ MAX_MEMBERS = 2048
 
 
 class Batcher:
-    """For the chosen parameters, each with its gradient or, outside a step, with None."""
+    """Batches the chosen parameters, each with its gradient or, outside a step, with None."""
 
     def __init__(
         self,
@@ -146,7 +146,7 @@ def _is_on_a_device(entry: Any) -> bool:
 
 
 def _state_dtype(program: Program, key: str, member: Member, loading: bool) -> torch.dtype:
-    """What the options ask for. If they ask for nothing, a user's own tensor keeps its dtype."""
+    """The dtype that the options ask for. Without one, a user's own tensor keeps its dtype."""
     param, entry = member.param, member.draft.get(key)
     is_free = not (key in program.storage or loading or param.is_complex())
     if is_free and isinstance(entry, Tensor) and entry.is_floating_point() and entry.itemsize > 1:

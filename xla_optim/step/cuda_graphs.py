@@ -16,7 +16,7 @@ _STEP_FIRST = (
 
 
 class CudaGraphs:
-    """Nothing tells when a graph is gone, so what one points at lives as long as the optimizer."""
+    """We cannot tell when a graph is deleted, so the memory that it uses is kept for good."""
 
     def __init__(self) -> None:
         self._kept: list[object] = []
@@ -34,7 +34,7 @@ class CudaGraphs:
 
     @staticmethod
     def _check_counts(owner: str, batches: Sequence[Batch]) -> None:
-        """A replay would leave a count on the host behind."""
+        """Refuses counts that are on the host, because a replay would not advance them."""
         for program in (batch.program for batch in batches):
             # SGD's count under dampening only tells the first step from the others.
             idle = {"step"} if program.options.get("_uses_dampening") else set()
@@ -42,7 +42,7 @@ class CudaGraphs:
                 raise RuntimeError(_NOT_CAPTURABLE.format(owner))
 
     def check_planning(self, owner: str, batches: Sequence[Batch]) -> None:
-        """A replay would make new state again, and a graph cannot hold a copy from the host."""
+        """Refuses to make state or kernels while capturing, which each replay would repeat."""
         captured = [x for x in batches if platform_of(x.device).is_capturing(x.device)]
         self._check_counts(owner, captured)
         if any(batch.backend == "kernel" or not _is_placed(batch) for batch in captured):

@@ -1,4 +1,4 @@
-"""Optimizers that are one: the result of `convert` or `combine`, and those it was made from.
+"""Keeps the result of `convert` or `combine` in step with the optimizers it was made from.
 
 They hold the same group dictionaries and the same state, so a scheduler or an edit acts through
 any of them. Loading a state dict puts new dictionaries into one, which are then copied back.
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from xla_optim.compat import step_hooks
 from xla_optim.state.shared import Shared
 
 
@@ -71,14 +72,14 @@ class Family:
     def before_step(self) -> None:
         self.reconcile()
         for optimizer in self.optimizers():
-            optimizer._opt_called = True  # Or its scheduler would warn of a missing step.
+            step_hooks.mark_stepped(optimizer)
 
     def after_loading(self, optimizer: Any) -> None:
         self.reconcile()
         self._share_extras(optimizer, replace=True)
 
     def _share_extras(self, optimizer: Any, *, replace: bool) -> None:
-        """The counts and the switches that ours keep outside `state`."""
+        """Shares what our optimizers keep outside `state`: their counters and their switches."""
         if stepper := getattr(optimizer, "_xla_optim_stepper", None):
             own, counters = stepper.shared, self._shared.counters
             counters.update(own.counters if replace else own.counters | counters)

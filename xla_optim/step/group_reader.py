@@ -33,7 +33,7 @@ class GroupReader:
             self._values = values
             return self._settings
         found = {
-            options.opted_in(name) if name in recipe.asked else name: value
+            options.traced_name(name) if name in recipe.opted_in else name: value
             for name, value in zip(names, values, strict=True)
             if name in recipe.defaults
             or name not in options.DEFAULTS
@@ -56,7 +56,7 @@ class GroupReader:
             name, value, old = self._names[place], values[place], self._values[place]
             numbers = value if type(value) is tuple else (value,)
             span = self._settings.places.get(
-                options.opted_in(name) if name in recipe.asked else name
+                options.traced_name(name) if name in recipe.opted_in else name
             )
             if span is None or span.stop - span.start != len(numbers) or not numbers:
                 return False

@@ -51,11 +51,13 @@ class Recipe:
     rule: Rule
     transforms: tuple[type[Transform], ...]
     defaults: Mapping[str, Any]
-    asked: frozenset[str] = frozenset()  # Those of `options.OPT_IN` that it turned on.
+    opted_in: frozenset[str] = frozenset()  # Those of `options.OPT_IN` that it turned on.
     _warned: set[str] = field(default_factory=set)
 
     def check_group(self, group: dict[str, Any], index: int) -> None:
-        options.check_group({**self.rule.extra_options, **self.defaults}, group, index, self.asked)
+        options.check_group(
+            {**self.rule.extra_options, **self.defaults}, group, index, self.opted_in
+        )
         self.rule.check_group({**self.rule.extra_options, **self.defaults, **group})
         if underflows({**self.defaults, **group}, self.rule):
             raise ValueError(
@@ -77,9 +79,9 @@ class Recipe:
         return tuple(self.rule.init_optimizer({**self.rule.extra_options, **self.defaults}))
 
     def migrate(self, saved: dict[str, Any]) -> None:
-        """Mends a stored group, or stored defaults, that earlier releases took and this refuses."""
+        """Updates a saved group, or saved defaults, with an option that is no longer accepted."""
         if underflows(saved, self.rule):
-            saved["state_dtype"] = torch.float32  # It holds every float16, and bfloat16 does not.
+            saved["state_dtype"] = torch.float32  # Unlike bfloat16, it holds every float16.
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -87,7 +89,7 @@ class Recipe:
             warnings.warn(message, stacklevel=1)
 
     def known_options(self) -> dict[str, Any]:
-        """What to read from a group, with the values for a group that lacks it."""
+        """The options that a step reads, each with its value for a group that lacks it."""
         ours = {name: x for name, x in options.DEFAULTS.items() if name not in options.OPT_IN}
         ours.update(self.rule.extra_options)
         return {

@@ -42,7 +42,7 @@ def load(
         )
     ]
     options.check_agreement(merged)
-    # A stepper of its own, so that a refusal leaves no trace in the one in use.
+    # A copy does the work, so that a refused checkpoint leaves the real stepper as it was.
     trial = copy.copy(stepper)
     trial.restart(shared.Shared.load(saved_groups))
     state = _state(trial, groups, merged, current, states)
@@ -69,7 +69,7 @@ def _merge(
         name: own[name] for name in (*recipe.known_options(), *options.DEFAULTS) if name in own
     }
     # How to run is this process's choice: the checkpoint may come from another device.
-    # A key of the shared state is the script's own if its live group has it without the feature.
+    # Our counters are loaded apart, unless the live group has a key of that name too.
     ignored = (*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own))
     merged = known | {name: value for name, value in saved.items() if name not in ignored}
     recipe.migrate(merged)
@@ -78,9 +78,9 @@ def _merge(
 
     group_scalars.check(recipe, merged, index)
     recipe.check_group({**merged, "params": own["params"]}, index)
-    # The constructor's checks, which torch applies to neither groups nor schedulers.
+    # torch checks only the constructor's values, so a group is refused only for what is new in it.
     values = {**recipe.defaults, **merged}
-    for name, value in values.items():  # A decay can end below zero.
+    for name, value in values.items():  # A schedule can end just below zero.
         is_scheduled = name == "lr" and "initial_lr" in values
         if name in ("lr", "weight_decay") and isinstance(value, float):
             values[name] = abs(value) if is_scheduled or value > -1e-9 else value
@@ -99,10 +99,10 @@ def _objection(rule: Rule, group: Mapping[str, Any]) -> ValueError | None:
 
 
 def _warn_of_overrides(recipes: Sequence[Recipe], groups: Groups, loaded: Groups) -> None:
-    """torch's options are expected to come from the checkpoint. Ours change how training works."""
+    """Users expect `lr` to come from a checkpoint, but not that it turns their clipping off."""
     changes: dict[str, None] = {}
     for recipe, *both in zip(recipes, groups, loaded, strict=True):
-        old, new = (options.in_force(group, recipe.asked) for group in both)
+        old, new = (options.in_force(group, recipe.opted_in) for group in both)
         for name in options.FEATURES:
             if options.is_set(old, name) and not options.same(old[name], new[name]):
                 changes[f"{name}={new[name]!r} in place of {old[name]!r}"] = None
@@ -144,7 +144,7 @@ def _state(
 
 
 def _keep_started(batch: Batch, state: dict[Any, Any]) -> bool:
-    """State that holds only a wrapper's entries is loaded as it is."""
+    """Drops the members whose state has only a wrapper's entries, which are loaded unchanged."""
     idle = {m for m in batch.members if m.draft.keys().isdisjoint(batch.program.initial)}
     state.update((member.param, member.draft) for member in idle)
     batch.members = [member for member in batch.members if member not in idle]

@@ -38,7 +38,7 @@ class BoundStep(NamedTuple):
 
 
 class Plan:
-    """The runners for placed batches, in the order in which they run."""
+    """The runners for batches whose state is in place, in the order in which they run."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Plan:
         self._depths = sorted({depth for program in programs for depth in program.measures})
         dtypes = (program.dtype for program in programs)
         self._dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
-        # All programs report the same.
+        # Reports come from options on which all groups agree, so any program's will do.
         self._reports: dict[str, Node] = programs[0].expanded.reports if programs else {}
         self._report_inputs = [x for x in schedule(self._reports.values()) if x.op is Op.GLOBAL]
         self.counters = [name for name in self._reports if name in COUNTERS]

@@ -24,7 +24,7 @@ from xla_optim.step.group_reader import GroupReader
 from xla_optim.step.groups import Groups, Recipe, entries
 from xla_optim.step.plan import BoundStep, Outcome, Plan, check_totals
 
-# For gradients that come and go in a pattern.
+# A parameter may have a gradient only on some steps, and each such pattern needs a plan.
 KEPT_PLANS = 8
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -34,13 +34,13 @@ _grad_of = operator.attrgetter("grad")
 class Stepper:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.members: list[Recipe] = []  # In a combined optimizer, each group's.
-        self.closed: str | None = None  # Why no group may be added.
+        self.group_recipes: list[Recipe] = []  # Only in a combined optimizer.
+        self.refusal_of_groups: str | None = None  # Why no group may be added.
         self.state_sharding: Any = None
         self.shared = Shared()
-        self.reports: dict[str, Tensor] = {}  # The last step's.
-        self.accepts_shards = False  # As the class does that this optimizer stands in for.
-        self.wrapper = shards.constructing_wrapper()
+        self.reports: dict[str, Tensor] = {}  # From the last step, such as `grad_norm`.
+        self.accepts_shards = False  # True in place of a torch class, which never refuses them.
+        self.zero_wrapper = shards.constructing_wrapper()
         self._readers: list[GroupReader] = []
         self._params: list[Tensor] = []  # Held, so that their ids stay valid.
         self._plans: list[tuple[object, Plan]] = []  # The last one used comes first.
@@ -52,14 +52,14 @@ class Stepper:
         return self._plans[0][1] if self._plans else None
 
     def restart(self, shared: Shared) -> None:
-        """After a load."""
+        """Takes on the counters of a checkpoint, and forgets all plans."""
         self.shared, self._readers, self._plans = shared, [], []
 
     def recipes(self, groups: Groups) -> list[Recipe]:
-        """One for each group."""
-        if self.members and len(self.members) != len(groups):
+        """The recipe of each group."""
+        if self.group_recipes and len(self.group_recipes) != len(groups):
             raise RuntimeError("The groups of a combined optimizer cannot be added or removed")
-        return self.members or [self.recipe] * len(groups)
+        return self.group_recipes or [self.recipe] * len(groups)
 
     def run(self, bound: BoundStep, given: Mapping[str, Tensor]) -> Outcome:
         plan, counters = bound.plan, self.shared.counters
@@ -128,7 +128,7 @@ class Stepper:
         *,
         loading: bool = False,
     ) -> tuple[list[Batch], list[Settings]]:
-        """Checked batches outside a step, where there are no gradients."""
+        """Checked batches for making or loading state outside a step, without gradients."""
         once = {id(entry.param): entry for entry in reversed(list(entries(groups)))}
         chosen = [
             (entry, None)
@@ -176,7 +176,7 @@ class Stepper:
         for batch in batches:
             batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
             batch.state_sharding = self.state_sharding
-        shards.check(owner, self.wrapper, batches, per_shard=self.accepts_shards)
+        shards.check(owner, self.zero_wrapper, batches, per_shard=self.accepts_shards)
         check_totals(batches)
         self._graphs.check_planning(owner, batches)
         store(batches, read, state, for_step=True)

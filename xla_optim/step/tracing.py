@@ -124,7 +124,7 @@ def _record(request: Request, dims: Dims) -> Program:
 def _new_trace(request: Request, symbols: Mapping[str, Any], dims: Dims) -> Trace:
     features = {**options.DEFAULTS, **symbols}
     for name in options.OPT_IN:
-        features[name] = symbols.get(options.opted_in(name), options.DEFAULTS[name])
+        features[name] = symbols.get(options.traced_name(name), options.DEFAULTS[name])
     return Trace(
         rule=request.rule,
         transforms=request.transforms,

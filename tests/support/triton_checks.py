@@ -193,6 +193,6 @@ def compile_for(architecture):
 
 
 if __name__ == "__main__":
-    kernel.LAUNCHERS["cpu"] = triton_kernel.Launcher
+    kernel.LAUNCHERS["cpu"] = triton_kernel
     job = {"interpret": interpret, "trials": trials}.get(sys.argv[1])
     print(job() if job else compile_for(int(sys.argv[1])))

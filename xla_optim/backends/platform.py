@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch
 from xla_optim.compat import checkpoint_planners
-from xla_optim.compat.tensors import as_real, is_plain, storage_id
+from xla_optim.compat.tensors import as_real, bytes_spanned, is_plain, storage_id
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Node, schedule
 from xla_optim.ir.primitives import Combine
@@ -51,11 +51,8 @@ class Platform:
         return None
 
     def span(self, tensor: Tensor) -> Span:
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        length = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
-        start = tensor.data_ptr()
-        memory = storage_id(tensor) if tensor.is_meta else tensor.device
-        return memory, start, start + length * tensor.element_size()
+        (first, last), start = bytes_spanned(tensor), tensor.data_ptr()
+        return storage_id(tensor) if tensor.is_meta else tensor.device, start, start + last - first
 
     # State is made and converted as drafts, which `place` then puts on the device.
 

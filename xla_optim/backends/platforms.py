@@ -6,9 +6,22 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from xla_optim.backends.opaque import OpaquePlatform
-from xla_optim.backends.platform import Platform
+from xla_optim.backends.platform import Platform, Span
 from xla_optim.backends.xla.platform import XlaPlatform
+from xla_optim.compat.tensors import bytes_spanned, storage_id
+
+
+class OpaquePlatform(Platform):
+    """Devices such as TorchTPU's, where `data_ptr()` may be a handle that every op replaces.
+
+    A tensor's storage and its offset in it both outlast an update, so they serve as its address.
+    """
+
+    address = staticmethod(lambda tensor: storage_id(tensor) << 64 | tensor.storage_offset())
+
+    def span(self, tensor: Tensor) -> Span:
+        return storage_id(tensor), *bytes_spanned(tensor)
+
 
 _TORCH, _XLA, _OPAQUE = Platform(), XlaPlatform(), OpaquePlatform()
 PLATFORMS = (_TORCH, _XLA, _OPAQUE)

@@ -17,7 +17,7 @@ from xla_optim.compat.xla_runtime import bindings, is_pending
 class Sharding(NamedTuple):
     op: Any  # torch_xla's OpSharding.
     tiles: tuple[int, ...]  # By dimension, and then how many devices hold each shard, if several.
-    device_ids: tuple[int, ...]  # By tile.
+    device_ids: tuple[int, ...]  # The device that holds each tile.
 
 
 def is_on() -> bool:
@@ -51,22 +51,19 @@ def sharding_like(
     own = _described(bindings()._get_xla_op_sharding(param), param)
     if shape == param.shape:
         return own
-    if not (axes and _can_shard_factors()):
+    # Smaller state stays whole on several hosts, where one alone could not read it, and under
+    # Shardy, where a rebuilt mesh loses its order of devices.
+    if not (axes and is_one_host()) or config.converts_to_shardy():
         return None
     split = tuple(axis if axis is not None and own.tiles[axis] > 1 else None for axis in axes)
     return _over(_mesh(own.device_ids, own.tiles), split, param.device)
 
 
-def spread(shape: Sequence[int], device: torch.device) -> Sharding:
-    """Over all devices, along the longest dimension, so that no shard is repeated."""
-    count, longest = len(bindings()._xla_get_runtime_devices()), np.argmax(shape)
-    axes = tuple(0 if dim == longest else None for dim in range(len(shape)))
-    return _over(_mesh(tuple(range(count)), (count,)), axes, device)
-
-
-def replicated(ndim: int, device: torch.device) -> Sharding:
+def over_all_devices(ndim: int, device: torch.device, dim: int | None = None) -> Sharding:
+    """One shard for each device along `dim`. Without that, each device has the whole tensor."""
     count = len(bindings()._xla_get_runtime_devices())
-    return _over(_mesh(tuple(range(count)), (count,)), (None,) * ndim, device)
+    axes = tuple(0 if each == dim else None for each in range(ndim))
+    return _over(_mesh(tuple(range(count)), (count,)), axes, device)
 
 
 def mark(tensor: Tensor, sharding: Any) -> Tensor:
@@ -82,10 +79,18 @@ def _over(mesh: Any, axes: tuple[Any, ...], device: torch.device) -> Sharding:
 
 
 def _described(op: Any, tensor: Tensor) -> Sharding:
+    """Reads `{devices=[2,2]0,1,2,3}`, or the same as a reshaped range: `[2,2]<=[2,2]T(1,0)`."""
     if not is_sharded(tensor):
         return Sharding(op, (), ())
-    tiles, device_ids = _parse_tiling(bindings()._get_xla_sharding_spec(tensor))
-    return Sharding(op, tiles, tuple(device_ids.tolist()))
+    spec = bindings()._get_xla_sharding_spec(tensor)
+    match = re.search(r"devices=\[(.+?)\](?:<=\[(.+?)\](?:T\((.+?)\))?|([\d,]+))", spec)
+    if match is None:
+        raise RuntimeError(f"Cannot shard optimizer state like a parameter sharded as {spec}")
+    tiles, shape, order, listed = (
+        tuple(map(int, text.split(","))) if text else () for text in match.groups()
+    )
+    counted = np.arange(math.prod(shape)).reshape(shape).transpose(order or range(len(shape)))
+    return Sharding(op, tiles, listed or tuple(counted.ravel().tolist()))
 
 
 class AxisSharding:
@@ -110,7 +115,7 @@ class AxisSharding:
         self._size = math.prod(shape[x] for x in places)
 
     def choose(self, param: Tensor, shape: Sequence[int]) -> Sharding | None:
-        """For its state of this shape: along the first dimension that divides."""
+        """The sharding of state of this shape: along the first dimension that divides."""
         # Unmarked, the parameter would take on the sharding of its update.
         mark(param, self._mesh.get_op_sharding((None,) * param.ndim))
         dim = next((d for d, size in enumerate(shape) if size and size % self._size == 0), None)
@@ -120,29 +125,19 @@ class AxisSharding:
         return _over(self._mesh, axes, param.device)
 
 
-def assemble(tensor: Tensor) -> Tensor | None:
-    """It on the CPU, from this host's shards, with no program. None if some are elsewhere."""
+def to_cpu(tensor: Tensor) -> Tensor:
+    """Joins the shards on the host, which runs no program, unless another host has some."""
     from torch_xla.distributed.spmd import XLAShardedTensor
 
+    if not is_sharded(tensor):
+        return tensor.detach().cpu()
     bindings()._xla_wait_device_ops(devices=[])  # Shards cannot be read while a step is in flight.
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     found: dict[str, int] = {}
     for shard in XLAShardedTensor(tensor).local_shards:
         place = shard.indices if shard.indices is Ellipsis else tuple(shard.indices)
         whole[place], found[str(place)] = shard.unpadded_data, whole[place].numel()
-    return whole if sum(found.values()) == whole.numel() else None
-
-
-def to_cpu(tensor: Tensor) -> Tensor:
-    whole = assemble(tensor) if is_sharded(tensor) else None
-    return tensor.detach().cpu() if whole is None else whole
-
-
-def _can_shard_factors() -> bool:
-    """They are small. On several hosts one alone could not read them, and under Shardy a rebuilt
-    mesh loses its order of devices.
-    """
-    return is_one_host() and not config.converts_to_shardy()
+    return whole if sum(found.values()) == whole.numel() else tensor.detach().cpu()
 
 
 @functools.cache
@@ -150,18 +145,3 @@ def _mesh(device_ids: tuple[int, ...], shape: tuple[int, ...]) -> Any:
     from torch_xla.distributed import spmd
 
     return spmd.Mesh(np.array(device_ids), shape)  # torch_xla keeps every mesh that it has seen.
-
-
-def _parse_tiling(spec: str) -> tuple[tuple[int, ...], "np.ndarray[Any, Any]"]:
-    """Reads `{devices=[2,2]0,1,2,3}`, or the same as a reshaped range: `[2,2]<=[2,2]T(1,0)`."""
-    match = re.search(r"devices=\[(.+?)\](?:<=\[(.+?)\](?:T\((.+?)\))?|([\d,]+))", spec)
-    if match is None:
-        raise RuntimeError(f"Cannot shard optimizer state like a parameter sharded as {spec}")
-    tiles, shape, order, listed = (
-        tuple(map(int, text.split(","))) if text else () for text in match.groups()
-    )
-    if listed:
-        return tiles, np.array(listed)
-    return tiles, np.arange(np.prod(shape)).reshape(shape).transpose(
-        order or range(len(shape))
-    ).ravel()

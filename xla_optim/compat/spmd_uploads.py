@@ -27,7 +27,7 @@ def send(
     if is_large(tensor) and tensor.is_floating_point() and not _is_narrowed(tensor.dtype):
         with xla_runtime.lazily():
             if (made := _on_devices(tensor, device, dtype, sharding)) is not None:
-                spmd.mark(made, (sharding or spmd.replicated(made.ndim, device)).op)
+                spmd.mark(made, (sharding or spmd.over_all_devices(made.ndim, device)).op)
                 xla_runtime.compute([made])
                 return made
     if sharding is None:
@@ -39,7 +39,7 @@ def _on_devices(
     tensor: Tensor, device: torch.device, dtype: torch.dtype, sharding: Sharding | None
 ) -> Tensor | None:
     """The copy, still to be computed. None if it is better uploaded."""
-    if sharding and _is_padded(tensor, sharding):
+    if sharding and any(size % n for size, n in zip(tensor.shape, sharding.tiles, strict=False)):
         return None  # XLA would replicate the result rather than give it uneven shards.
     if tensor.device != device:
         if not tensor.is_cpu:
@@ -49,18 +49,15 @@ def _on_devices(
             number = xla_runtime.upload(tensor[(0,) * tensor.ndim].to(dtype), device)
             return number.repeat(tensor.shape)
         if copies > 2 and spmd.is_one_host():  # Among hosts, loading must not need a collective.
-            parts = _upload(tensor, device, tensor.dtype, spmd.spread(tensor.shape, device))
+            spread = spmd.over_all_devices(tensor.ndim, device, int(np.argmax(tensor.shape)))
+            parts = xla_runtime.duplicate(_upload(tensor, device, tensor.dtype, spread))
             # Gathered first, or XLA complains that it cannot go from one sharding to the other.
-            tensor = spmd.mark(_copy(parts), spmd.replicated(tensor.ndim, device).op)
+            tensor = spmd.mark(parts, spmd.over_all_devices(tensor.ndim, device).op)
         elif sharding is None or tensor.dtype is dtype:
             return None
         else:
             tensor = _upload(tensor, device, tensor.dtype, sharding)
-    return _copy(tensor).to(dtype)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.neg().neg()  # A clone would be the same node, with the same sharding.
+    return xla_runtime.duplicate(tensor).to(dtype)
 
 
 def _host_copies(tensor: Tensor, sharding: Sharding | None) -> float:
@@ -69,10 +66,6 @@ def _host_copies(tensor: Tensor, sharding: Sharding | None) -> float:
     if sharding is None or not sharding.tiles:
         return devices
     return devices / math.prod(sharding.tiles[: tensor.ndim])
-
-
-def _is_padded(tensor: Tensor, sharding: Sharding) -> bool:
-    return any(size % n for size, n in zip(tensor.shape, sharding.tiles, strict=False))
 
 
 def _is_narrowed(dtype: torch.dtype) -> bool:

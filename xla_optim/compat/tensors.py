@@ -119,8 +119,8 @@ class Layouts:
     """
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        # A guard fails if it meets one tensor twice.
-        self._parts = len(tensors) if len(set(map(id, tensors))) < len(tensors) else 1
+        # A guard fails if it meets one tensor twice, so in that case each tensor gets its own.
+        self._has_repeats = len(set(map(id, tensors))) < len(tensors)
         guards: Any = torch._C._dynamo.guards
         self._guards = [
             guards.TensorGuards(*part, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -132,4 +132,4 @@ class Layouts:
         return all(guard.check(*part) for guard, part in pairs)
 
     def _split(self, tensors: list[Tensor]) -> list[list[Tensor]]:
-        return [tensors] if self._parts == 1 else [[tensor] for tensor in tensors]
+        return [[tensor] for tensor in tensors] if self._has_repeats else [tensors]

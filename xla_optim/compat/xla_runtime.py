@@ -187,6 +187,11 @@ def own_programs() -> Iterator[None]:
         own_compiles += claimed
 
 
+def duplicate(tensor: Tensor) -> Tensor:
+    """A clone would share the tensor's sharding and its buffer, which a step donates."""
+    return tensor.neg().neg()
+
+
 def launch_if_pending(tensors: list[Tensor]) -> None:
     """Reading a result of the step in flight would compile a part of its graph. Run it whole."""
     on_xla = [tensor for tensor in tensors if tensor.device.type == "xla"]

@@ -19,34 +19,26 @@ from xla_optim.backends.fused.memory import survive_forks
 from xla_optim.backends.fused.tiles import Array, Grid, Tables, Tile
 
 _IS_X86 = platform.machine() in ("x86_64", "AMD64")
-# No fast-math. Without contraction an element's result does not depend on its place in a vector.
+# Without fused multiply-adds, an element's result does not depend on its place in a vector.
 _FLAGS = (
     *("-std=c++17", "-O3", "-fopenmp", "-fwrapv"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
     *(("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",)),
 )
 _TILE_ELEMENTS = 2**16
-_TILE_OVERHEAD = 200  # In elements.
-# Sums down columns keep a partial row for each tile.
+_TILE_OVERHEAD = 200  # Starting a tile costs as much as this many elements.
+# A sum down the columns keeps a partial row for each tile, so tiles must not be too flat.
 _TILE_ROWS = 64
 # Below this many elements for each thread, waking a thread costs more than it saves.
 _ELEMENTS_PER_THREAD = 2**14
 
 
 class Launcher:
-    def __init__(
-        self,
-        nests: tuple[Nest, ...],
-        number: int,
-        device: torch.device,
-        shapes: Sequence[Sequence[int]],
-        slots: Sequence[Sequence[int]],
-    ) -> None:
-        nest = nests[number]
-        self._run = getattr(load(cpp_source.generate(nests)), f"phase{number}")
+    def __init__(self, nests: tuple[Nest, ...], tables: Tables) -> None:
+        """It runs the phase that `tables` describes. All of `nests` are built as one library."""
+        self._run = getattr(load(cpp_source.generate(nests)), f"phase{nests.index(tables.nest)}")
         self._run.argtypes, self._run.restype = [*[ctypes.c_void_p] * 4, ctypes.c_int], None
-        self._device, self._tables = device, Tables(nest, shapes, slots, _tile_for)
-        self._has_scratch = bool(nest.scratch)
+        self._tables, shapes = tables, tables.shapes
         self._most_threads = sum(map(math.prod, shapes)) // _ELEMENTS_PER_THREAD + 1
         if self._most_threads > 1:
             survive_forks()
@@ -63,7 +55,7 @@ class Launcher:
     def __call__(self, grads: list[int], table: Tensor) -> list[Tensor]:
         """Returns each tensor's share of the phase's totals."""
         addresses = array.array("q", grads)
-        scratch = self._tables.new_scratch(self._device) if self._has_scratch else table
+        scratch = self._tables.new_scratch() if self._tables.nest.scratch else table
         self._run(
             self._job.buffer_info()[0],
             addresses.buffer_info()[0],
@@ -75,11 +67,12 @@ class Launcher:
 
 
 def _work_before(grid: Grid) -> Array:
+    """The running cost of the tiles, by which threads take equal shares."""
     elements, tiles = grid.extents[grid.owners, 1:].prod(1), np.bincount(grid.owners)[grid.owners]
     return np.concatenate([[0], np.cumsum(elements // tiles + _TILE_OVERHEAD)])
 
 
-def _tile_for(loop: Loop, sizes: Sequence[int]) -> Tile:
+def tile_for(loop: Loop, sizes: Sequence[int]) -> Tile:
     if loop.rank == 1:
         return 1, 1, _TILE_ELEMENTS
     _, rows, columns = (max(size, 1) for size in sizes)

@@ -9,19 +9,18 @@ from torch import Tensor
 
 from xla_optim import build_cache
 from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
-from xla_optim.backends.fused import cpp_kernel, cpp_source, triton_kernel, triton_source
+from xla_optim.backends.fused import cpp_kernel, cpp_source, triton_kernel
 from xla_optim.backends.fused.axes import Unfusable
 from xla_optim.backends.fused.loops import Nest, nests_of
 from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing
+from xla_optim.backends.fused.tiles import Tables
 from xla_optim.backends.native import element_orders
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner
 from xla_optim.backends.scalars import ScalarStage, Values
 from xla_optim.compat.tensors import as_real
 
-LAUNCHERS: dict[str, type[cpp_kernel.Launcher | triton_kernel.Launcher]] = {
-    "cpu": cpp_kernel.Launcher,
-    "cuda": triton_kernel.Launcher,
-}
+# The module that launches generated kernels on each type of device.
+LAUNCHERS = {"cpu": cpp_kernel, "cuda": triton_kernel}
 NO_TRITON = "Triton is not installed"
 
 
@@ -49,13 +48,11 @@ class KernelBackend(Backend):
 
 
 def uses_triton(device: torch.device) -> bool:
-    return LAUNCHERS[device.type] is triton_kernel.Launcher
+    return LAUNCHERS[device.type] is triton_kernel
 
 
 def triton_build(batch: Batch) -> object:
-    """It is equal for batches that launch the same compiled Triton kernels."""
-    nests, shape = _nests(batch), batch.program.param.dims or (1,)
-    return tuple(map(triton_source.generate, nests)), triton_kernel.tiles_for(nests, shape)
+    return triton_kernel.build_key(_nests(batch), batch.program.param.dims or (1,))
 
 
 def build(batch: Batch) -> str | None:
@@ -85,12 +82,8 @@ class KernelRunner(FusedRunner):
         super().__init__(batch, step, program, nests[-1].coefficients)
         self._orders, operands = element_orders(self._params, program), step.operands(batch)
         slots = [
-            [
-                member.first_index,
-                0 if order is None else order.data_ptr(),
-                *map(Tensor.data_ptr, row),
-            ]
-            for member, order, *row in zip(
+            [m.first_index, 0 if order is None else order.data_ptr(), *map(Tensor.data_ptr, row)]
+            for m, order, *row in zip(
                 batch.members, self._orders, *self._columns(operands), strict=True
             )
         ]
@@ -98,14 +91,13 @@ class KernelRunner(FusedRunner):
             (as_real(param.detach()).numel(),) if program.param.dims is None else param.shape
             for param in self._params
         ]
-        *measures, self._update = (
-            LAUNCHERS[batch.device.type](nests, number, batch.device, shapes, slots)
-            for number in range(len(nests))
-        )
+        module = LAUNCHERS[batch.device.type]
+        tables = (Tables(nest, batch.device, shapes, slots, module.tile_for) for nest in nests)
+        *measures, self._update = (module.Launcher(nests, each) for each in tables)
         self._measures = {
             depth: (launch, ScalarStage(batch, program, operands, nest.coefficients, updates=False))
             for depth, launch, nest in zip(program.measures, measures, nests, strict=False)
-            # The size of a complex number is not that of its parts.
+            # A kernel sees a complex number as two real ones, which would give the wrong size.
             if not (batch.is_repeat or batch.dtype.is_complex)
         }
 

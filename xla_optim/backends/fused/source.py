@@ -17,6 +17,7 @@ COMMON = {
     Op.NEG: "-{0}",
     Op.SIGN_MASK: "{0} >> 31",
     Op.IOTA: "place",
+    Op.INDEX: "index",
     # A reduction is in a body only if its axes have size 1.
     **dict.fromkeys((Op.FULL, Op.RESHAPE, Op.SUM, Op.MAX), "{0}"),
 }
@@ -32,7 +33,7 @@ def names(nest: Nest, loop: Loop) -> dict[Node, str]:
 
 
 def coefficients(nest: Nest, loop: Loop) -> Iterator[tuple[Node, str]]:
-    """Those that the loop reads, each with its place in the table."""
+    """The coefficients that the loop reads, each with its place in the table."""
     read = {arg for node in loop.body for arg in node.args}
     for column, node in enumerate(nest.coefficients):
         if node in read:
@@ -46,8 +47,6 @@ def assignments(
     for node in loop.body:
         if node.op is Op.CONST:
             yield node, literal(node)
-        elif node.op is Op.INDEX:
-            yield node, "index"
         else:
             attr = str(node.attr).removeprefix("torch.")
             yield node, spelling[node.op].format(*map(name.get, node.args), attr=attr)

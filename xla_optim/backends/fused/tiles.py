@@ -31,12 +31,13 @@ class Tables:
     def __init__(
         self,
         nest: Nest,
+        device: torch.device,
         shapes: Sequence[Sequence[int]],
         slots: Sequence[Sequence[int]],
         tile_for: Callable[[Loop, Sequence[int]], Tile],
     ) -> None:
-        """`slots` are each tensor's, up to those of scratch memory."""
-        self._nest, self.count = nest, len(shapes)
+        """`slots` has a row for each tensor. The offsets into scratch memory are added here."""
+        self.nest, self.device, self.shapes = nest, device, shapes
         self.grids: list[Grid] = []
         lengths = {x: sizes_of(shapes, [x.axes])[:, 0] for x in nest.scratch}
         for loop in nest.loops:
@@ -44,7 +45,7 @@ class Tables:
             tile = tile_for(loop, sizes[0].tolist())
             counts = -(-sizes // tile)
             tiles = counts.prod(1)
-            owners = np.repeat(np.arange(self.count, dtype=np.int32), tiles)
+            owners = np.repeat(np.arange(len(shapes), dtype=np.int32), tiles)
             extents = np.column_stack([np.cumsum(tiles) - tiles, sizes])
             self.grids.append(Grid(tile, owners, extents))
             for x in loop.reductions:
@@ -58,14 +59,14 @@ class Tables:
             self._scratch_bytes += int(_aligned(own.sum()))
         self.slots = np.column_stack([np.array(slots, dtype=np.int64), *self._offsets.values()])
 
-    def new_scratch(self, device: torch.device) -> Tensor:
-        dtype = self._nest.dtype
-        return torch.empty(self._scratch_bytes // dtype.itemsize, dtype=dtype, device=device)
+    def new_scratch(self) -> Tensor:
+        dtype = self.nest.dtype
+        return torch.empty(self._scratch_bytes // dtype.itemsize, dtype=dtype, device=self.device)
 
     def totals(self, scratch: Tensor) -> list[Tensor]:
         """For each total, every tensor's share."""
-        starts = (int(self._offsets[x][0]) // x.dtype.itemsize for x in self._nest.totals)
-        return [scratch[start : start + self.count] for start in starts]
+        starts = (int(self._offsets[x][0]) // x.dtype.itemsize for x in self.nest.totals)
+        return [scratch[start : start + len(self.shapes)] for start in starts]
 
 
 def sizes_of(shapes: Sequence[Sequence[int]], merged: Sequence[Sequence[int]]) -> Array:

@@ -6,7 +6,6 @@ import hashlib
 import importlib.util
 import linecache
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,23 +28,15 @@ def is_available() -> bool:
 
 
 class Launcher:
-    def __init__(
-        self,
-        nests: tuple[Nest, ...],
-        number: int,
-        device: torch.device,
-        shapes: Sequence[Sequence[int]],
-        slots: Sequence[Sequence[int]],
-    ) -> None:
-        self._device, self._nest = device, nests[number]
-        self._kernels = load(_exact_helpers() + triton_source.generate(self._nest))
-        self._tables = Tables(self._nest, shapes, slots, _tile_for)
-        self._slots = torch.from_numpy(self._tables.slots).to(device)
+    def __init__(self, nests: tuple[Nest, ...], tables: Tables) -> None:
+        self._tables, self._device, self._nest = tables, tables.device, tables.nest
+        self._kernels = load(triton_source.generate(tables.nest))
+        self._slots = torch.from_numpy(tables.slots).to(self._device)
         self._grids = [
-            [torch.from_numpy(x).to(device) for x in (grid.owners, grid.extents)]
-            for grid in self._tables.grids
+            [torch.from_numpy(x).to(self._device) for x in (grid.owners, grid.extents)]
+            for grid in tables.grids
         ]
-        self._shape = shapes[0]  # All are alike where a result keeps an axis.
+        self._shape = tables.shapes[0]  # Read only by programs that are traced for one shape.
         self._last_grads: tuple[list[int], Tensor] | None = None
 
     def __call__(self, grads: list[int], table: Tensor) -> list[Tensor]:
@@ -58,7 +49,7 @@ class Launcher:
                 if self._last_grads is None or self._last_grads[0] != grads:
                     self._last_grads = grads, self._write_addresses(grads)
                 addresses = self._last_grads[1]
-            scratch = self._tables.new_scratch(self._device)
+            scratch = self._tables.new_scratch()
             for number in range(len(self._nest.loops)):
                 self._run_loop(number, addresses, table, scratch)
         return self._tables.totals(scratch)
@@ -72,7 +63,7 @@ class Launcher:
             kept = reduction.result.axes
             at_once = _TILE_COLUMNS if kept else 1
             if blocks := -(-math.prod(self._shape[axis] for axis in kept) // at_once):
-                kernel = self._kernels[f"fold{number}_{place}"][(blocks, self._tables.count)]
+                kernel = self._kernels[f"fold{number}_{place}"][(blocks, len(self._tables.shapes))]
                 kernel(extents, self._slots, scratch, *tile, at_once, BLOCK // at_once)
 
     def _write_addresses(self, addresses: list[int]) -> Tensor:
@@ -84,19 +75,14 @@ class Launcher:
         return written
 
 
-def tiles_for(nests: Sequence[Nest], shape: Sequence[int]) -> tuple[Tile, ...]:
-    """Triton builds a kernel anew for each size of tile."""
-    loops = (loop for nest in nests for loop in nest.loops)
-    return tuple(_tile_for(loop, sizes_of([shape], loop.merged)[0].tolist()) for loop in loops)
+def build_key(nests: Sequence[Nest], shape: Sequence[int]) -> object:
+    """Equal where the same compiled kernels run. Triton builds anew for each size of tile."""
+    loops = [loop for nest in nests for loop in nest.loops]
+    tiles = (tile_for(loop, sizes_of([shape], loop.merged)[0].tolist()) for loop in loops)
+    return tuple(map(triton_source.generate, nests)), tuple(tiles)
 
 
-def _exact_helpers() -> str:
-    """Neither Triton's interpreter nor an AMD GPU runs PTX."""
-    interprets = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-    return triton_source.exact_helpers(in_ptx=not (interprets or torch.version.hip))
-
-
-def _tile_for(loop: Loop, sizes: Sequence[int]) -> Tile:
+def tile_for(loop: Loop, sizes: Sequence[int]) -> Tile:
     if loop.rank == 1:
         return 1, 1, BLOCK
     _, rows, columns = (1 << (max(size, 1) - 1).bit_length() for size in sizes)

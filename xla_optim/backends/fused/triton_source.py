@@ -1,6 +1,11 @@
-"""Generates the Triton kernels for a program's loops."""
+"""Generates the Triton kernels for a program's loops.
+
+In the generated text `b`, `r` and `c` count along a loop's three axes. For the last of these, `C`
+is its size, `TC` a tile's size, `nC` the number of tiles and `tc` this tile's number.
+"""
 
 import functools
+import os
 import textwrap
 from collections.abc import Iterator
 
@@ -32,22 +37,16 @@ SPELLING = source.COMMON | {
     Op.POW: "power({0}, {1})",
     Op.NORM: "tl.abs({0})",
     Op.EXPM1: "expm1({0})",
-    Op.ROUND_TO: "round_to_{attr}({0}).to(REAL)",
+    Op.ROUND_TO: "{0}.to(tl.{attr}).to(REAL)",
     **{op: f"tl.{op.name.lower()}({{0}})" for op in (Op.ABS, Op.SQRT, Op.EXP, Op.LOG, Op.FLOOR)},
 }
-# In float32 Triton's `/` and sqrt are approximations.
-_ROUNDED = {
-    Op.DIV: "divide({0} * ones, {1} * ones)",
-    Op.SQRT: "root({0})",
-    Op.FLOOR: "round_down({0})",
-    **dict.fromkeys((Op.ABS, Op.NORM), "magnitude({0})"),
-}
-# Triton's own forms flush subnormals to zero on NVIDIA GPUs, so these name the instruction.
+# In float32 Triton's `/` and sqrt are approximations, and on NVIDIA GPUs even its exact functions
+# flush subnormals to zero. So each op has its operands, a PTX instruction and a portable function.
 _EXACT = {
-    "divide": ("x, y", "div.rn.f32 $0, $1, $2;", "tl.div_rn"),
-    "root": ("x", "sqrt.rn.f32 $0, $1;", "tl.sqrt_rn"),
-    "round_down": ("x", "cvt.rmi.f32.f32 $0, $1;", "tl.floor"),
-    "magnitude": ("x", "abs.f32 $0, $1;", "tl.abs"),
+    Op.DIV: ("{0} * ones, {1} * ones", '"div.rn.f32 $0, $1, $2;", "=f,f,f"', "tl.div_rn"),
+    Op.SQRT: ("{0}", '"sqrt.rn.f32 $0, $1;", "=f,f"', "tl.sqrt_rn"),
+    Op.FLOOR: ("{0}", '"cvt.rmi.f32.f32 $0, $1;", "=f,f"', "tl.floor"),
+    **dict.fromkeys((Op.ABS, Op.NORM), ("{0}", '"abs.f32 $0, $1;", "=f,f"', "tl.abs")),
 }
 _STARTS = {"sum": "0.0", "norm": "0.0", "max": 'float("-inf")', "largest": "0.0"}
 _HELPERS = """
@@ -59,22 +58,6 @@ def from_bfloat16(bits):
 def to_bfloat16(x):
     bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
     return tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
-
-@triton.jit
-def round_to_bfloat16(x):
-    return from_bfloat16(to_bfloat16(x))
-
-@triton.jit
-def round_to_float16(x):
-    return x.to(tl.float16)
-
-@triton.jit
-def round_to_float32(x):
-    return x.to(tl.float32)
-
-@triton.jit
-def round_to_float64(x):
-    return x
 
 @triton.jit
 def expm1(x):
@@ -97,8 +80,8 @@ def join_max(x, axis: tl.constexpr):
     largest = tl.max(tl.where(x != x, float("-inf"), x), axis, keep_dims=True)
     return largest + join_sum(tl.where(x != x, x, 0.0), axis)
 """
-# The hints that let the compiler load and store vectors are given only where the guard has found
-# them true. Each is on a value of that branch alone.
+# `tl.multiple_of` lets the compiler load and store vectors. It is applied only in the branch that
+# has found the addresses and lengths aligned, and only to values of that branch.
 _LOOP = """
 @triton.jit
 def loop{number}(
@@ -151,20 +134,9 @@ def fold{number}_{place}(
     {finish}
     tl.store(({result}).to(tl.pointer_type(REAL)) + i, whole.to(REAL), mask=wanted)
 """
-# Finite if all the elements are.
-_WIDE_ROOT = """whole = tl.sqrt(whole)
+# A norm that was summed in float64 must stay finite in float32 if all the elements are.
+_CLAMP = """
     whole = tl.where((whole > {most!r}) & (whole < float("inf")), {most!r}, whole)"""
-
-
-def exact_helpers(*, in_ptx: bool) -> str:
-    """The functions that `generate`'s text calls for IEEE's float32 results."""
-    text = ""
-    for name, (args, instruction, portable) in _EXACT.items():
-        registers = "=f" + ",f" * len(args.split())
-        ptx = f'"{instruction}", "{registers}", [{args}], tl.float32, True, 1'
-        call = f"tl.inline_asm_elementwise({ptx})" if in_ptx else f"{portable}({args})"
-        text += f"\n@triton.jit\ndef {name}({args}):\n    return {call}\n"
-    return text
 
 
 @functools.lru_cache(maxsize=1024)
@@ -174,6 +146,19 @@ def generate(nest: Nest) -> str:
         kernels.append(_loop(nest, number))
         kernels += [_fold(nest, number, place) for place in range(len(loop.reductions))]
     return "".join(kernels).replace("REAL", _MEMORY_TYPES[nest.dtype])
+
+
+def _spelling(dtype: torch.dtype) -> dict[Op, str]:
+    if dtype is not torch.float32:
+        return SPELLING
+    # Neither Triton's interpreter nor an AMD GPU runs PTX.
+    interprets = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    if interprets or torch.version.hip:
+        return SPELLING | {op: f"{function}({args})" for op, (args, _, function) in _EXACT.items()}
+    return SPELLING | {
+        op: f"tl.inline_asm_elementwise({ptx}, [{args}], tl.float32, True, 1)"
+        for op, (args, ptx, _) in _EXACT.items()
+    }
 
 
 def _loop(nest: Nest, number: int) -> str:
@@ -237,8 +222,10 @@ def _body(nest: Nest, loop: Loop, axes: str) -> Iterator[str]:
         value = f"tl.load({pointers(memory, _offset(own, own))}, mask={_mask(own)})"
         value = f"from_bfloat16({value})" if memory.dtype is torch.bfloat16 else value
         yield f"{name[node]} = {_as_kind(value, node.kind)}"
-    spelling = SPELLING | (_ROUNDED if nest.dtype is torch.float32 else {})
+    spelling = _spelling(nest.dtype)
     for node, expression in source.assignments(loop, name, spelling, _literal):
+        if node.op is Op.ROUND_TO and node.attr is torch.bfloat16:
+            expression = f"from_bfloat16(to_bfloat16({name[node.args[0]]})).to(REAL)"
         yield f"{name[node]} = {expression}"
     for node, memory in loop.stores:
         new = f"({name[node]}.to(REAL) * ones)"
@@ -248,28 +235,24 @@ def _body(nest: Nest, loop: Loop, axes: str) -> Iterator[str]:
     for place, (how, term, memory, _) in enumerate(loop.reductions):
         own, part = spanned(memory), f"part{place}"
         yield f"{part} = ({name[term]} * ones).to({_MEMORY_TYPES[memory.dtype]})"
-        terms = {"norm": f"{part} * {part}", "largest": spelling[Op.ABS].format(part)}.get(
-            how, part
-        )
-        terms = f"tl.where(inside, {terms}, {_STARTS[how]})"
+        each = {"norm": "{0} * {0}", "largest": spelling[Op.ABS]}.get(how, "{0}").format(part)
+        terms = f"tl.where(inside, {each}, {_STARTS[how]})"
         for axis in reversed([x for x in axes if x not in own]):
             terms = f"join_{_join(how)}({terms}, {axes.index(axis)})"
         yield f"tl.store({pointers(memory, _offset(axes, own))}, {terms}, mask={_mask(own)})"
 
 
 def _fold(nest: Nest, number: int, place: int) -> str:
-    """`i` counts the results, and `j` each one's partial results."""
+    """Joins the tiles' partial results. `i` counts the results, and `j` the parts of each."""
     loop = nest.loops[number]
     how, _, partials, result = loop.reductions[place]
     extents = []
     for size, has in zip("BRC", loop.spans(partials), strict=True):
         extents.append(f"i{size} = {size if has else 1}")
         extents.append(f"j{size} = {1 if has else f'tl.cdiv({size}, T{size})'}")
-    finish = "whole = root(whole)"
-    if partials.dtype is torch.float64:
-        is_wider = nest.dtype is not torch.float64
-        most = torch.finfo(nest.dtype).max
-        finish = _WIDE_ROOT.format(most=most) if is_wider else "whole = tl.sqrt(whole)"
+    finish = f"whole = {_spelling(partials.dtype)[Op.SQRT].format('whole')}"
+    if partials.dtype is not nest.dtype:
+        finish += _CLAMP.format(most=torch.finfo(nest.dtype).max)
     larger = "tl.where((whole > part) | (whole != whole), whole, part)"
     return _FOLD.format(
         number=number,

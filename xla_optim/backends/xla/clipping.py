@@ -63,10 +63,8 @@ def _computation(
 
     limit = builder.bitcast(builder.op("Reshape", inputs[-1], sizes=[]), torch.float32)
     divisor = builder.op("Add", builder.convert(total, wide), builder.constant(_EPSILON, wide))
-    factor, one = (
-        builder.op("Div", builder.convert(limit, wide), divisor),
-        builder.constant(1, wide),
-    )
+    factor = builder.op("Div", builder.convert(limit, wide), divisor)
+    one = builder.constant(1, wide)
     if task.on_nan == "keep":
         factor = builder.op("Select", builder.op("Lt", factor, one), factor, one)
     else:
@@ -79,6 +77,7 @@ def _computation(
 
 
 def _norm(builder: Builder, x: XlaOp, rank: int, order: float, dtype: torch.dtype) -> XlaOp:
+    """As torch's norms do, it may overflow. `Lowering.total` spends a second sum to avoid that."""
     op, dims = builder.op, range(rank)
     if math.isinf(order):
         how, start = ("Max", 0.0) if order > 0 else ("Min", math.inf)

@@ -11,7 +11,7 @@ from xla_optim.backends.xla import tuning
 from xla_optim.compat.xla_builder import Builder, XlaOp
 from xla_optim.ir.graph import Kind, Node
 from xla_optim.ir.interpreter import SEED_STRIDE, SEEDS, torch_dtype
-from xla_optim.ir.primitives import COMPARISONS, LOGICAL, Combine, Op
+from xla_optim.ir.primitives import COMPARISONS, LOGICAL, PRODUCTS, REDUCTIONS, Combine, Op
 
 _DIRECT = {
     op: op.name.capitalize()
@@ -45,7 +45,7 @@ class Lowering:
     ) -> None:
         self._builder, self._op = builder, builder.op
         self._dtype, self._shape, self._rows, self._counter = dtype, shape, rows, counter
-        self._rounded: dict[XlaOp, torch.dtype] = {}
+        self._rounded: dict[XlaOp, torch.dtype] = {}  # The ops that need not be rounded again.
 
     def run(self, nodes: Iterable[Node], values: dict[Node, Lowered]) -> None:
         for node in nodes:
@@ -89,7 +89,7 @@ class Lowering:
         return Lowered(index, self._shape, stacked)
 
     def stack(self, rows: Sequence[Lowered], dtype: torch.dtype | None) -> Lowered:
-        """`dtype` is one that they have been rounded to, and so are copied in."""
+        """Stacks the rows. If they have been rounded to a `dtype`, they are copied in that."""
         shape = rows[0].shape
         parts = [self._op("Reshape", x.op, sizes=[1, *shape]) for x in rows]
         parts = [self._builder.convert(x, dtype) for x in parts] if dtype else parts
@@ -100,48 +100,36 @@ class Lowering:
         return Lowered(result, shape, True)
 
     def total(self, combine: Combine, terms: Sequence[Lowered], *, wide: bool = False) -> XlaOp:
-        """Joins all elements of all the terms."""
-        op, builder, dtype = self._op, self._builder, self._dtype
+        """Joins all elements of all the terms. With `wide`, a norm is summed in float64."""
+        op, builder, dtype, number = self._op, self._builder, self._dtype, self._number
 
-        def join(
-            each: Callable[[XlaOp], XlaOp], how: str = "Add", kind: torch.dtype = dtype
-        ) -> XlaOp:
+        def join(each: Callable[[XlaOp], XlaOp], how: str, kind: torch.dtype = dtype) -> XlaOp:
             parts = [builder.reduce(each(x.op), how, kind, range(x.rank)) for x in terms]
             column = op("ConcatInDim", *(op("Reshape", x, sizes=[1]) for x in parts), dimension=0)
             return builder.reduce(column, how, kind, [0])
 
+        def norm(each: Callable[[XlaOp], XlaOp], kind: torch.dtype = dtype) -> XlaOp:
+            return op("Sqrt", join(lambda x: op("Square", each(x)), "Add", kind))
+
         if combine is Combine.SUM:
-            return join(lambda x: x)
+            return join(lambda x: x, "Add")
         if combine is Combine.LARGEST and dtype is torch.float64:  # A TPU cannot take its bits.
             has_nan = join(lambda x: op("Ne", x, x), "Or", torch.bool)
-            return op(
-                "Select", has_nan, self._number(math.nan), join(lambda x: op("Abs", x), "Max")
-            )
+            return op("Select", has_nan, number(math.nan), join(lambda x: op("Abs", x), "Max"))
         if combine is Combine.LARGEST:
             # XLA's Max may drop a NaN. As integers, sizes keep their order and NaN is the largest.
-            bits = torch.int32
-            return builder.bitcast(
-                join(lambda x: builder.bitcast(op("Abs", x), bits), "Max", bits), dtype
-            )
-        # Where the squares overflow, those of scaled elements do not.
-        down, up, largest, inf = map(
-            self._number, (2.0**-80, 2.0**80, torch.finfo(dtype).max, math.inf)
-        )
+            bits = join(lambda x: builder.bitcast(op("Abs", x), torch.int32), "Max", torch.int32)
+            return builder.bitcast(bits, dtype)
+        # Squares of finite numbers may overflow, so they are also summed in float64, or scaled.
+        largest, inf = number(torch.finfo(dtype).max), number(math.inf)
         if wide and dtype is torch.float32:
-            double = torch.float64
-            norm = op(
-                "Sqrt", join(lambda x: op("Square", builder.convert(x, double)), "Add", double)
-            )
-            finite, narrow = (
-                op("Lt", norm, builder.convert(inf, double)),
-                builder.convert(norm, dtype),
-            )
-            return op("Select", finite, op("Min", narrow, largest), narrow)
-        plain = op("Sqrt", join(lambda x: op("Square", x)))
-        scaled = op("Sqrt", join(lambda x: op("Square", op("Mul", x, down))))
-        large = op(
-            "Select", op("Lt", scaled, inf), op("Min", op("Mul", scaled, up), largest), scaled
-        )
+            exact = norm(lambda x: builder.convert(x, torch.float64), torch.float64)
+            is_finite = op("Lt", exact, builder.convert(inf, torch.float64))
+            narrow = builder.convert(exact, dtype)
+            return op("Select", is_finite, op("Min", narrow, largest), narrow)
+        plain, scaled = norm(lambda x: x), norm(lambda x: op("Mul", x, number(2.0**-80)))
+        rescaled = op("Min", op("Mul", scaled, number(2.0**80)), largest)
+        large = op("Select", op("Lt", scaled, inf), rescaled, scaled)
         return op("Select", op("Lt", plain, inf), plain, large)
 
     def _lower(self, node: Node, args: list[Lowered]) -> Lowered:
@@ -154,21 +142,15 @@ class Lowering:
             ops = [self.expand(x, shape, stacked) if x.rank else x.op for x in args]
             result = self._op(_DIRECT[node.op], *ops)
         elif node.op in _ELEMENTWISE:
-            result = _ELEMENTWISE[node.op](
-                self, node, *(self.expand(x, shape, stacked) for x in args)
-            )
+            ops = [self.expand(x, shape, stacked) for x in args]
+            result = _ELEMENTWISE[node.op](self, node, *ops)
         else:
             result = _SHAPED[node.op](self, node, args, shape)
         return Lowered(result, shape, stacked)
 
-    def _cast(self, node: Node, x: XlaOp) -> XlaOp:
-        return self.cast(x, node.kind)
-
     def _seed(self, node: Node, x: XlaOp) -> XlaOp:
-        op, (seeds, stride) = (
-            self._op,
-            (self._builder.constant(n, self._counter) for n in (SEEDS, SEED_STRIDE)),
-        )
+        op = self._op
+        seeds, stride = (self._builder.constant(n, self._counter) for n in (SEEDS, SEED_STRIDE))
         folded = op("Add", x, op("Mul", op("Div", x, seeds), stride))
         return op("And", self.cast(folded, node.kind), self._integer(SEEDS - 1))
 
@@ -192,20 +174,17 @@ class Lowering:
         return result
 
     def _reduce(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
-        (x,) = args
+        (x,), op, builder = args, self._op, self._builder
         dims = range(len(x.shape)) if node.attr is None else node.attr
-        if node.op is Op.MAX:  # XLA's own may drop a NaN.
-            axes, op, builder = [dim + x.stacked for dim in dims], self._op, self._builder
+        axes, sizes = [dim + x.stacked for dim in dims], self._sizes(shape, x.stacked)
+        if node.op is Op.MAX:  # XLA's Max may drop a NaN, so a second reduction looks for one.
             largest = builder.reduce(x.op, "Max", self._dtype, axes, start=-math.inf)
             has_nan = builder.reduce(op("Ne", x.op, x.op), "Or", torch.bool, axes)
             nan = op("Add", largest, self._number(math.nan))
-            return op(
-                "Reshape", op("Select", has_nan, nan, largest), sizes=self._sizes(shape, x.stacked)
-            )
-        terms = x.op if node.op is Op.SUM else self._op("Mul", x.op, x.op)
-        total = self._builder.reduce(terms, "Add", self._dtype, [d + x.stacked for d in dims])
-        total = self._op("Reshape", total, sizes=self._sizes(shape, x.stacked))
-        return total if node.op is Op.SUM else self._op("Sqrt", total)
+            return op("Reshape", op("Select", has_nan, nan, largest), sizes=sizes)
+        terms = x.op if node.op is Op.SUM else op("Mul", x.op, x.op)
+        total = op("Reshape", builder.reduce(terms, "Add", self._dtype, axes), sizes=sizes)
+        return total if node.op is Op.SUM else op("Sqrt", total)
 
     def _product(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         op, builder, narrow = self._op, self._builder, node.attr
@@ -230,9 +209,9 @@ class Lowering:
             return x
         # XLA deletes a conversion to fewer bits and back, but not a reduction of precision.
         exact = builder.reduce_precision(x, dtype) if dtype.itemsize < self._dtype.itemsize else x
-        if dtype is torch.float16:  # Which flushes its subnormals, so they are rounded apart.
+        if dtype is torch.float16:  # That flushes float16's subnormals, so they are rounded here.
             tiny = self._op("Lt", self._op("Abs", x), self._number(torch.finfo(dtype).tiny))
-            shift = self._number(0.75)  # Floats from 0.5 to 1 are spaced as those are.
+            shift = self._number(0.75)  # Floats from 0.5 to 1 are spaced like those subnormals.
             shifted = builder.reduce_precision(self._op("Add", x, shift), torch.float32)
             exact = self._op("Select", tiny, self._op("Sub", shifted, shift), exact)
         result = builder.convert(builder.convert(exact, dtype), self._dtype)
@@ -254,8 +233,7 @@ _ELEMENTWISE: dict[Op, Any] = {
     Op.WHERE: lambda self, node, *args: self._op("Select", *args),
     Op.FULL: lambda self, node, x: x,
     Op.ROUND_TO: lambda self, node, x: self._round(x, node.attr),
-    Op.TO_FLOAT: Lowering._cast,
-    Op.TO_INT: Lowering._cast,
+    **dict.fromkeys((Op.TO_FLOAT, Op.TO_INT), lambda self, node, x: self.cast(x, node.kind)),
     Op.SEED: Lowering._seed,
     Op.SHR: Lowering._shift,
     Op.SIGN_MASK: lambda self, node, x: self._builder.shift_right(x, self._integer(31)),
@@ -264,12 +242,9 @@ _ELEMENTWISE: dict[Op, Any] = {
 }
 _SHAPED: dict[Op, Callable[..., XlaOp]] = {
     Op.IOTA: Lowering._iota,
-    Op.MAX: Lowering._reduce,
     Op.RESHAPE: Lowering._reshape,
     Op.PERMUTE: Lowering._permute,
-    Op.SUM: Lowering._reduce,
-    Op.NORM: Lowering._reduce,
-    Op.MATMUL: Lowering._product,
-    Op.ADDMM: Lowering._product,
+    **dict.fromkeys(REDUCTIONS, Lowering._reduce),
+    **dict.fromkeys(PRODUCTS, Lowering._product),
 }
 PRIMITIVES = frozenset({*_DIRECT, *_ELEMENTWISE, *_SHAPED})

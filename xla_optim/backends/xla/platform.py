@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch
 from xla_optim.backends.platform import WHOLE, Axes, Platform, Span
 from xla_optim.backends.xla import packs, small_programs, state, tuning
 from xla_optim.compat import checkpoint_planners, spmd, spmd_uploads, xla_runtime
@@ -22,14 +21,17 @@ from xla_optim.ir.settings import Number
 class XlaPlatform(Platform):
     rank = 1
     has_graphs = False
-    shares_checkpoints = False  # Copies can be packed and sharded.
+    shares_checkpoints = False  # Loading copies the tensors, so that it can pack and shard them.
     address = staticmethod(storage_id)
+    needs_integer_counts = staticmethod(xla_runtime.narrows_float32)
+    may_pack = staticmethod(state.may_pack)
+    place_scalars = staticmethod(state.upload_scalars)
+    duplicate = staticmethod(xla_runtime.duplicate)
+    settle = staticmethod(xla_runtime.launch_if_pending)
+    own_programs = staticmethod(xla_runtime.own_programs)
 
     def dtype_on_device(self, tensor: Tensor) -> torch.dtype:
         return xla_runtime.device_type(tensor)[0]
-
-    def needs_integer_counts(self) -> bool:
-        return xla_runtime.narrows_float32()
 
     def check(self, program: Program, grad: Tensor | None, label: str) -> None:
         if grad is not None and grad.layout is not torch.strided:
@@ -63,7 +65,7 @@ class XlaPlatform(Platform):
         row = packs.row_of(tensor)  # There are no offsets or strides to tell other views apart.
         return (storage_id(tensor), *((row.place, row.place + 1) if row else WHOLE))
 
-    # Drafts are on the CPU, to be device data before the first step.
+    # Drafts are made on the CPU and uploaded, so that the first step's graph is like later ones.
 
     def new_draft(
         self, param: Tensor, shape: Sequence[int], fill: Any, dtype: torch.dtype
@@ -80,9 +82,6 @@ class XlaPlatform(Platform):
         if not spmd.is_on():
             raise RuntimeError("shard_state needs SPMD: call torch_xla.runtime.use_spmd() first")
         return spmd.AxisSharding(mesh, axis)
-
-    def may_pack(self, batch: Batch, param: Tensor) -> bool:
-        return state.may_pack(batch, param)
 
     def place(
         self,
@@ -108,14 +107,8 @@ class XlaPlatform(Platform):
         self.settle([draft])
         return spmd_uploads.send(draft, param.device, dtype, wanted)
 
-    def place_scalars(self, batch: Batch, column: Tensor) -> list[Tensor]:
-        return state.upload_scalars(batch, column)
-
     def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
         return xla_runtime.upload(tensor, device) if tensor.is_cpu else tensor.to(device)
-
-    def duplicate(self, tensor: Tensor) -> Tensor:
-        return tensor.neg().neg()  # A clone would share the buffer, which a step donates.
 
     def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
         self.make_readable(tensors)
@@ -158,12 +151,6 @@ class XlaPlatform(Platform):
         if spmd.is_on():
             checkpoint_planners.save_repeated_shards()
             checkpoint_planners.load_group_keys(group_keys, spmd=True)
-
-    def settle(self, tensors: list[Tensor]) -> None:
-        xla_runtime.launch_if_pending(tensors)
-
-    def own_programs(self) -> AbstractContextManager[None]:
-        return xla_runtime.own_programs()
 
     def launching(self, device: torch.device, *, compiling: bool) -> AbstractContextManager[None]:
         """Under torch.compile and in eager mode, nobody will call `torch_xla.sync()`."""

@@ -42,9 +42,9 @@ def is_one_host() -> bool:
 def sharding_like(
     param: Tensor, shape: Sequence[int], axes: Sequence[int | None] | None
 ) -> Sharding | None:
-    """For state that is sharded like `param` along every dimension that they share.
+    """The sharding for state of this shape: `param`'s, along every dimension that they share.
 
-    `axes` says which of the parameter's dimensions each of its own is, if that is known.
+    `axes` says which of the parameter's dimensions each of the state's is, if that is known.
     """
     if not is_sharded(param):
         return None

@@ -15,7 +15,7 @@ from xla_optim.compat.spmd import Sharding
 
 
 def is_large(tensor: Tensor) -> bool:
-    """For a small one, a copy for each device costs less than compiling a program."""
+    """For a small tensor, a copy for each device costs less than compiling a program."""
     return tensor.numel() > 2**14
 
 
@@ -38,7 +38,7 @@ def send(
 def _on_devices(
     tensor: Tensor, device: torch.device, dtype: torch.dtype, sharding: Sharding | None
 ) -> Tensor | None:
-    """The copy, still to be computed. None if it is better uploaded."""
+    """A copy that the devices are still to compute, or None if a plain upload is better."""
     if sharding and any(size % n for size, n in zip(tensor.shape, sharding.tiles, strict=False)):
         return None  # XLA would replicate the result rather than give it uneven shards.
     if tensor.device != device:
@@ -88,7 +88,7 @@ def _upload(tensor: Tensor, device: torch.device, dtype: torch.dtype, sharding: 
 
 
 def _shard(tensor: Tensor, tile: tuple[int, ...], shape: list[int], dtype: torch.dtype) -> Tensor:
-    """A view if it can be one. A shard at an uneven end is padded."""
+    """One tile of the tensor, as a view where possible. A tile at an uneven end is padded."""
     if not any(tensor.stride()):
         return tensor[(0,) * tensor.ndim].to(dtype).expand(shape)
     part = tensor[tuple(slice(i * n, i * n + n) for i, n in zip(tile, shape, strict=True))]

@@ -26,12 +26,13 @@ from xla_optim.transforms.unscale import GRAD_SCALE
 _STEPS = 2  # The second one reads state that is not zero.
 _RATE = 0.05  # The real one may be too small to show in the weights, or 0 during a warm-up.
 _GLOBAL_NUMBERS = {FOUND_INF: 0.0, GRAD_SCALE: 2.0, **dict.fromkeys(COUNTERS, 0.0)}
-# The first takes the aligned path over several tiles, and the second the general one.
+# The first shape takes a kernel's aligned path over several tiles, and the second its general one.
 _SHAPES = [(2096,), (37, 3)]
+# A shape's axes are cut to the first of these lengths that keeps its kernel.
 _LONGEST_AXES = (72, 136, 264, 520, 1032)
 
 _lock = threading.Lock()
-_problems: dict[object, str | None] = {}  # For each kernel that has been tried.
+_problems: dict[object, str | None] = {}  # For each kernel tried: why it failed, or None.
 
 
 def confirm(batch: Batch, step: Step) -> None:
@@ -66,7 +67,7 @@ def _problem(batch: Batch, numbers: Sequence[Number]) -> str | None:
                 for name, tensor in actual.items():
                     if not _agree(tensor, expected[name], batch.dtype):
                         return f"its {name[0]} differs from foreach's"
-                    tensor.copy_(expected[name])  # So that last bits do not add up.
+                    tensor.copy_(expected[name])  # Otherwise rounding differences would add up.
     except Exception as error:  # Triton, its compilers and the driver each raise their own.
         last_line = str(error).strip().rpartition("\n")[2]
         return f"{type(error).__name__}: {last_line}"
@@ -118,7 +119,7 @@ class _Sample:
         """Returns everything that the step has measured or may have written."""
         batch, step, runner = self._batch, self._step, self._runner
         for grad in step.grads:
-            # Far from zero, so that no last bit turns a rule's sign around.
+            # Gradients are far from zero, so that a rounding difference cannot flip a sign.
             self._fill(grad, 0.5, 1.5)
             if grad.ndim:
                 grad[::2].neg_()

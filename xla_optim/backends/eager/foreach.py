@@ -10,14 +10,7 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Operands, Step
 from xla_optim.backends.eager.joined import Joined
-from xla_optim.backends.eager.listing import (
-    Instruction,
-    Listing,
-    Merged,
-    decisions,
-    execute,
-    listing,
-)
+from xla_optim.backends.eager.listing import Instruction, Listing, Merged, execute, listing
 from xla_optim.backends.native import NativeRunner, obstacle_to_lists
 from xla_optim.backends.protocol import Backend, Runner
 from xla_optim.backends.scalars import Values, for_member
@@ -26,7 +19,8 @@ from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Node
 from xla_optim.ir.primitives import PRODUCTS, SHAPED, Op
 
-# On CPU a chunk's temporaries stay in cache. On accelerators launches cost more than memory.
+# A chunk's size in elements. On CPU its temporaries must stay in the cache. On accelerators it is
+# larger, because launches cost more there than memory does.
 _CPU_CHUNK_PER_THREAD = 2**19
 _ACCELERATOR_CHUNK = 2**23
 
@@ -113,10 +107,11 @@ class ForeachRunner(NativeRunner):
             else for_member(node, values[node], chunk[0].place)
             for node in phase.coefficients
         ]
-        code = listing(program, phase, decisions(coefficients), merge=True)
+        code = listing(program, phase, coefficients, merge=True)
         firsts = [members[piece.place].first_index + piece.offset for piece in chunk]
-        gains = chunk[1:] and _goes_one_by_one(code, columns, coefficients, program.dtype)
-        joined, index = self._joined if gains else None, None
+        is_slow = len(chunk) > 1 and _goes_one_by_one(code, columns, coefficients, program.dtype)
+        joined = self._joined if is_slow else None
+        index = None
         if joined:
             columns, coefficients = joined.inputs(columns, coefficients)
             index = [joined.index([x.place for x in chunk], firsts)] if phase.uses_index else None
@@ -128,7 +123,7 @@ class ForeachRunner(NativeRunner):
             for target, result in zip(targets, results, strict=True):
                 joined.scatter(result[0], target)
             return
-        # One target may now hold another's result, and is about to be overwritten.
+        # An in-place op may have left a result in another target, which is about to be overwritten.
         results = [
             [t.clone() for t in result]
             if result is not target and any(result is other for other in targets)
@@ -220,9 +215,9 @@ class _ListOps:
         if merged:
             name, sign = node.attr
             options["alpha" if name == "add" else "value"] = sign * rest.pop(0)
-        elif op in _BINARY or (op is Op.LERP and self._are_full(node, values)):
+        elif op in _BINARY or (op is Op.LERP and self._ends_are_full_lists(node, values)):
             if isinstance(rest[-1], Tensor) and op not in (Op.MUL, Op.DIV):
-                rest[-1] = [rest[-1]] * len(first)  # As a bare tensor it would be read back.
+                rest[-1] = [rest[-1]] * len(first)  # torch would read a bare tensor back.
         elif op not in _UNARY:
             return None
         if self._reusable(instruction, int(swap)):
@@ -237,7 +232,7 @@ class _ListOps:
         return list(getattr(torch, f"_foreach_{name}")(first, *rest, **options))
 
     @staticmethod
-    def _are_full(node: Node, values: list[Any]) -> bool:
+    def _ends_are_full_lists(node: Node, values: list[Any]) -> bool:
         return all(isinstance(values[i], list) and node.args[i].dims == node.dims for i in (0, 1))
 
     def _reusable(self, instruction: Instruction, position: int) -> bool:

@@ -41,16 +41,19 @@ class Listing(NamedTuple):
     shares_memory: tuple[bool, ...]  # Which outputs are an input, or may be a view of one.
 
 
-def decisions(coefficients: Sequence[Any]) -> tuple[bool | None, ...]:
-    """For each coefficient, its value if it is a condition that the host knows, or else None."""
-    return tuple([value if isinstance(value, bool) else None for value in coefficients])
+def listing(program: Program, phase: Phase, coefficients: Sequence[Any], *, merge: bool) -> Listing:
+    """Leaves out the branches that the coefficients rule out, where the host knows their values.
+
+    With `merge` it uses ops such as addcmul, which save passes over memory.
+    """
+    decided = tuple([value if isinstance(value, bool) else None for value in coefficients])
+    return _listing(program, phase, decided, merge)
 
 
 @functools.lru_cache(maxsize=1024)
-def listing(
-    program: Program, phase: Phase, decided: tuple[bool | None, ...], *, merge: bool
+def _listing(
+    program: Program, phase: Phase, decided: tuple[bool | None, ...], merge: bool
 ) -> Listing:
-    """Leaves out the branches not taken. With `merge`, uses ops like addcmul to save passes."""
     tensors = [program.param, *program.tensors.values(), program.grad]
     registers = [*tensors, program.index, *phase.coefficients]
     given, known = set(registers), dict(zip(phase.coefficients, decided, strict=False))
@@ -92,7 +95,7 @@ def outputs_for_member(
 ) -> list[Tensor]:
     """The phase's outputs for one member of a batch."""
     coefficients = [for_member(node, values[node], place) for node in phase.coefficients]
-    code = listing(program, phase, decisions(coefficients), merge=False)
+    code = listing(program, phase, coefficients, merge=False)
     first_index = member.first_index if phase.uses_index else None
     dense = [x if x.layout is torch.strided else x.to_dense() for x in inputs]
     return compute(code, program.dtype, dense, first_index, coefficients)

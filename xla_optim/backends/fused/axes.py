@@ -17,11 +17,11 @@ class Unfusable(Exception):
 
 
 def axes_of(program: Program, phase: Phase) -> dict[Node, Axes]:
-    """Each tensor is dense over its axes, in their order."""
+    """For each tensor, the parameter's axes that it has. Its elements lie in their order."""
     if any(node.op in PRODUCTS or node.op is Op.PERMUTE for node in phase.body):
         raise Unfusable("the rule multiplies or transposes matrices")
     shape = _sizes(program.param.dims)
-    # State that is stored without its axes of size 1 shows by a reshape which ones it has.
+    # If state is stored without its axes of size 1, the rule's reshape of it tells where they were.
     reshaped = {x.args[0]: x for each in program.phases for x in each.body if x.op is Op.RESHAPE}
     labels: dict[Node, _Labels] = {}
     for node in dict.fromkeys([*program.inputs, *phase.nodes]):
@@ -56,7 +56,7 @@ def _axes(labels: _Labels) -> Axes:
 
 
 def _align(sizes: tuple[int, ...], shape: tuple[int, ...]) -> _Labels:
-    """As broadcasting against the parameter would."""
+    """Matches the sizes to the parameter's axes from the right, as broadcasting does."""
     places = list(enumerate(sizes, start=len(shape) - len(sizes)))
     _require(all(size == 1 or (axis >= 0 and size == shape[axis]) for axis, size in places))
     return tuple(None if size == 1 else axis for axis, size in places)

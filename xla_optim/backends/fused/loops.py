@@ -18,8 +18,9 @@ from xla_optim.ir.primitives import REDUCTIONS, Op
 from xla_optim.ir.program import Phase, Program
 
 RANK = 3
-# Each parameter has a row of slots: these two, the addresses of the parameter and its state, and
-# then offsets into scratch memory. Gradients move, so their addresses travel apart.
+# A kernel reads a row of integers for each parameter, called its slots: the index of its first
+# element, the address of its elements' order in memory, the addresses of the parameter and its
+# state, and offsets into scratch memory. Gradients move, so each step passes their addresses anew.
 FIRST_INDEX, ORDER, FIRST_TENSOR, GRADIENT = 0, 1, 2, -1
 
 Spans = tuple[bool, ...]  # Which of a loop's three axes a tensor has.
@@ -47,7 +48,7 @@ class Loop:
     reductions: list[Reduction] = field(default_factory=list)
     loads: list[tuple[Node, Memory]] = field(default_factory=list)
     body: list[Node] = field(default_factory=list)
-    merged: tuple[Axes, ...] = ()  # The parameter's axes behind each of its own.
+    merged: tuple[Axes, ...] = ()  # For each of the loop's axes, the parameter's that it joins.
 
     def spans(self, memory: Memory) -> Spans:
         return tuple(bool(axes) and axes[0] in memory.axes for axes in self.merged)
@@ -70,7 +71,7 @@ class Nest:
 
     def __init__(self, program: Program, phase: Phase, grad_dtype: torch.dtype) -> None:
         self.dtype, self._axes = program.dtype, axes_of(program, phase)
-        # In a program for one shape, numbers such as a row's length would make a build for each.
+        # Constants such as a row's length become coefficients, so that shapes share one build.
         numbers = (x for x in phase.body if x.op is Op.CONST and x.kind is Kind.FLOAT)
         self.coefficients = (*phase.coefficients, *(numbers if program.param.dims else ()))
         stored = {program.param: program.param_dtype}
@@ -104,7 +105,7 @@ class Nest:
         )
 
     def _stage(self, phase: Phase) -> dict[Node, int]:
-        """How many loops each tensor has to wait for."""
+        """Counts the loops that each tensor waits for, and adds the reductions and spills."""
         stages: dict[Node, int] = {}
         for node in filter(self._axes.__contains__, phase.nodes):
             stages[node] = 0
@@ -125,7 +126,7 @@ class Nest:
         return self.scratch[-1]
 
     def _reduce(self, how: str, term: Node, stage: int, kept: Axes) -> Memory:
-        # A whole tensor's squares may overflow float32, and are many.
+        # Over a whole tensor, a sum in float32 would lose digits, and its squares may overflow.
         dtype = torch.float64 if how in ("sum", "norm") and not kept else self.dtype
         partials, result = self._new_scratch(dtype, kept), self._new_scratch(self.dtype, kept)
         self._loops[stage, self._axes[term]].reductions.append(
@@ -134,6 +135,7 @@ class Nest:
         return result
 
     def _spill(self, node: Node, stage: int) -> None:
+        """Keeps a value in scratch memory, for a loop over other axes."""
         if node.kind not in (Kind.FLOAT, Kind.BOOL):
             raise Unfusable("the rule broadcasts whole numbers")
         if node not in self._spilled:
@@ -157,5 +159,5 @@ class Nest:
 
 @functools.lru_cache(maxsize=1024)
 def nests_of(program: Program, grad_dtype: torch.dtype) -> tuple[Nest, ...]:
-    """One for each phase. It raises `Unfusable`."""
+    """One nest for each phase. It raises `Unfusable` if loops cannot run the program."""
     return tuple(Nest(program, phase, grad_dtype) for phase in program.phases)

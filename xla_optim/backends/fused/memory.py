@@ -17,7 +17,7 @@ def obstacle_to_fusing(batch: Batch) -> str | None:
 
 @functools.cache
 def survive_forks() -> None:
-    """A forked child lacks OpenMP's threads, and would wait for them for ever."""
+    """Gives a forked child one thread: it lacks OpenMP's others, and would wait for them."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 

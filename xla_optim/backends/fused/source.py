@@ -24,7 +24,7 @@ COMMON = {
 
 
 def names(nest: Nest, loop: Loop) -> dict[Node, str]:
-    """Generated names, so that nothing a user typed ends up in source code."""
+    """Numbers the variables, so that nothing a user typed ends up in source code."""
     return {
         **{node: f"k{i}" for i, node in enumerate(nest.coefficients)},
         **{node: f"x{i}" for i, (node, _) in enumerate(loop.loads)},

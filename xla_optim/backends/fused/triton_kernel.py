@@ -67,7 +67,7 @@ class Launcher:
                 kernel(extents, self._slots, scratch, *tile, at_once, BLOCK // at_once)
 
     def _write_addresses(self, addresses: list[int]) -> Tensor:
-        """Passed as kernel arguments, because a CUDA graph cannot hold a copy from the host."""
+        """Sends them as a kernel's arguments, because a CUDA graph cannot copy from the host."""
         padded = addresses + [0] * (-len(addresses) % ADDRESSES_PER_LAUNCH)
         written = torch.empty(len(padded), dtype=torch.int64, device=self._device)
         for start in range(0, len(padded), ADDRESSES_PER_LAUNCH):

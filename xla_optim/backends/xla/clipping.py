@@ -28,7 +28,7 @@ def run(task: Task, grads: list[Tensor], limit: float = 0, norm: Tensor | None =
     with lock:
         computation = _computation(task, tuple(map(_form, operands)), len(grads))
     if task.on_nan:
-        # As a vector of integers, so that no value becomes a constant or is narrowed.
+        # The limit goes up as a vector of integers, which torch_xla neither inlines nor narrows.
         bits = torch.tensor([limit], dtype=torch.float32, device="cpu").view(torch.int32)
         operands.append(xla_runtime.upload(bits, grads[0].device))
     *scaled, total = xla_writes.record("xla::clip_grad_norm", computation, operands)

@@ -59,7 +59,7 @@ class Lowering:
         return self._op("BroadcastInDim", x.op, sizes=sizes, dimensions=axes)
 
     def cast(self, op: XlaOp, kind: Kind) -> XlaOp:
-        """Any real number as the type that nodes of `kind` have."""
+        """Converts any real type to the one that nodes of `kind` have."""
         if kind is Kind.BOOL:
             return self._op("Ne", self._builder.convert(op, self._dtype), self._number(0))
         return self._builder.convert(op, self.dtype_of(kind))
@@ -68,8 +68,8 @@ class Lowering:
         return self._counter if kind is Kind.INT else torch_dtype(kind, self._dtype)
 
     def blind_zero(self, stacked: bool) -> XlaOp:
-        """Zeros that XLA cannot see through. What is computed from them stays inside the kernel,
-        where XLA would otherwise compute scalars and vectors apart and pass them as operands.
+        """Zeros that XLA cannot prove to be zero. Mixing them into a scalar or a vector keeps its
+        arithmetic inside the kernel, where XLA would otherwise pass the result as an operand.
         """
         sizes = self._sizes(self._shape, stacked)
         iotas = [self._builder.iota(sizes, dim) for dim in range(len(sizes))]
@@ -77,7 +77,7 @@ class Lowering:
         return self._builder.shift_right(joined, self._integer(31))
 
     def element_index(self, first: list[int], stacked: bool) -> Lowered:
-        """One iota for each axis, because a reshaped iota would not shard."""
+        """Numbers the elements. It adds an iota per axis, because a reshaped one cannot shard."""
         starts = self._builder.constant(first if stacked else first[0], torch.int32)
         index = self.expand(Lowered(starts, (), stacked), self._shape, stacked)
         blind = self.blind_zero(stacked)

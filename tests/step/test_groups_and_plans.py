@@ -2,10 +2,12 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
 import xla_optim
+from xla_optim.ir import settings
 from xla_optim.step import stepper
 
 from support import cases
@@ -104,3 +106,41 @@ def test_a_momentum_that_is_zero_just_now_survives_a_checkpoint():
     resumed.load_state_dict(copy.deepcopy(source.state_dict()))
     programs = [plan_of(train(x, 1)).batches[0].program for x in (source, resumed)]
     assert [list(program.tensors) for program in programs] == [["momentum_buffer"]] * 2
+
+
+CHANGING_OPTIONS = {
+    "list": ({"betas": [0.9, 0.99]}, lambda group: group["betas"].__setitem__(0, 0.5)),
+    "tensor": ({"lr": torch.tensor(0.1)}, lambda group: group["lr"].mul_(0.5)),
+    "numpy": ({"lr": np.float32(0.125)}, lambda group: group.update(lr=group["lr"] / 2)),
+    "int": ({"weight_decay": 0}, lambda group: group.update(weight_decay=1)),
+}
+
+
+@pytest.mark.parametrize("kind", CHANGING_OPTIONS)
+def test_new_numbers_of_any_type_are_seen_without_reading_groups_again(kind, monkeypatch):
+    options, edit = CHANGING_OPTIONS[kind]
+    ours, reference = (
+        train(make([{"params": [p], **copy.deepcopy(options)} for p in params]), 1)
+        for make in (xla_optim.AdamW, torch.optim.AdamW)
+        for params in [make_params([(2,)] * 3)]
+    )
+    reads, read = [], settings.read
+    monkeypatch.setattr(settings, "read", lambda *args: reads.append(args) or read(*args))
+    for optimizer in (ours, reference):
+        edit(optimizer.param_groups[1])
+        train(optimizer, 2, start=1)
+    assert reads == []
+    assert_same(ours, reference)
+
+
+def test_an_option_that_becomes_a_list_or_a_tensor_is_watched_from_then_on():
+    results = []
+    for kind in (xla_optim.AdamW, torch.optim.AdamW):
+        optimizer = train(layerwise(kind, [(2,)] * 2, "cpu"), 1)
+        betas, lr = [0.9, 0.999], torch.tensor(0.1)
+        optimizer.param_groups[1].update(betas=betas, lr=lr)
+        train(optimizer, 1, start=1)
+        betas[0] = 0.1
+        lr.mul_(3)
+        results.append(train(optimizer, 2, start=2))
+    assert_same(*results)

@@ -35,30 +35,37 @@ class Settings(NamedTuple):
 def read(options: Mapping[str, Any], static: Container[str]) -> Settings:
     found: list[Number] = []
     keep_tensors = bool(options.get("differentiable"))
-
-    def describe(value: Any) -> Any:
-        if value is None or isinstance(value, bool | str | torch.dtype):
-            return value
-        if isinstance(value, float | int | numbers.Real):
-            found.append(float(value))
-            return Marker.HOST
-        if isinstance(value, Tensor):
-            if value.numel() != 1:
-                is_few = value.ndim == 1 and len(value) <= _LONGEST_TUPLE
-                return tuple(map(describe, value)) if is_few else Marker.UNTRACEABLE
-            on_host = value.is_cpu and not keep_tensors
-            found.append(value.item() if on_host else value)
-            return Marker.HOST if on_host else Marker.DEVICE
-        if isinstance(value, np.ndarray | np.generic):
-            return describe(value.tolist())
-        return tuple(map(describe, value)) if isinstance(value, Sequence) else _frozen(value)
-
     structure, places = [], {}
     for name, value in options.items():
         start = len(found)
-        structure.append((name, _frozen(value) if name in static else describe(value)))
+        part = frozen(value) if name in static else describe(value, found, keep_tensors)
+        structure.append((name, part))
         places[name] = slice(start, len(found))
     return Settings(tuple(structure), found, places)
+
+
+def describe(value: Any, found: list[Number], keep_tensors: bool) -> Any:
+    """Returns the structure of one option, and appends its numbers to `found`."""
+    if type(value) is float:
+        found.append(value)
+        return Marker.HOST
+    if isinstance(value, Tensor):
+        if value.numel() == 1:
+            on_host = value.is_cpu and not keep_tensors
+            found.append(value.item() if on_host else value)
+            return Marker.HOST if on_host else Marker.DEVICE
+        if value.ndim != 1 or len(value) > _LONGEST_TUPLE:
+            return Marker.UNTRACEABLE
+    elif type(value) not in (list, tuple):
+        if value is None or isinstance(value, bool | str | torch.dtype):
+            return value
+        if isinstance(value, numbers.Real):
+            return describe(float(value), found, keep_tensors)
+        if isinstance(value, np.ndarray | np.generic):
+            return describe(value.tolist(), found, keep_tensors)
+        if not isinstance(value, Sequence):
+            return frozen(value)
+    return tuple([describe(item, found, keep_tensors) for item in value])
 
 
 def symbols(structure: Structure, places: Iterator[int]) -> dict[str, Any]:
@@ -83,9 +90,10 @@ def _substitute(part: Any, replace: Callable[[Marker], Any]) -> Any:
     return replace(part) if part is Marker.HOST or part is Marker.DEVICE else part
 
 
-def _frozen(value: Any) -> Any:
+def frozen(value: Any) -> Any:
+    """Returns the structure of a static option, which is its value."""
     if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
+        return tuple(map(frozen, value))
     try:
         hash(value)
     except TypeError:

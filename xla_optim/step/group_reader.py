@@ -1,40 +1,93 @@
-"""Reads a parameter group's options on every step."""
+"""Reads the options of all parameter groups, on every step."""
 
 import itertools
 import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from xla_optim import options
 from xla_optim.ir import settings
-from xla_optim.ir.settings import Settings
-from xla_optim.step.groups import Recipe
+from xla_optim.ir.settings import Number, Settings
+from xla_optim.step.groups import Groups, Recipe
 
-_IMMUTABLE = (float, int, str, type(None), torch.dtype)
+_IMMUTABLE = (float, int, str, type(None), torch.dtype, np.generic)
+
+
+class _Slot(NamedTuple):
+    """Where the numbers of one group's option go."""
+
+    numbers: list[Number]
+    span: slice
+    structure: Any
+    is_static: bool
+    keeps_tensors: bool
 
 
 class GroupReader:
-    """Reads one group. While only Python floats change, that takes a few microseconds."""
+    """Remembers what it has read, and looks again only at values that may have changed.
+
+    Those are the values that have been replaced, and those that can be edited in place, such as a
+    list of betas or a tensor. Only a change of structure makes it read everything again.
+    """
 
     def __init__(self) -> None:
-        self._names: list[str] = []
+        self._sources: object = None
+        self._settings: list[Settings] = []
+        # These describe the options of all groups, one group after another.
         self._values: list[Any] = []
-        self._settings: Settings | None = None
+        self._slots: list[_Slot | None] = []
+        self._mutable: set[int] = set()
 
     def read(
+        self, groups: Groups, recipes: Sequence[Recipe], switches: Mapping[int, set[str]]
+    ) -> list[Settings]:
+        """Each group's `switches` are those that have been non-zero, and gain those that are."""
+        known = {recipe: recipe.known_options() for recipe in dict.fromkeys(recipes)}
+        by_group = zip(groups, map(known.__getitem__, recipes), strict=True)
+        values = list(
+            itertools.chain.from_iterable([map(x.get, own, own.values()) for x, own in by_group])
+        )
+        sources = (list(recipes), list(map(list, known.values())))
+        if sources != self._sources or not self._refresh_numbers(values):
+            self._sources, self._slots = None, []
+            self._settings = [
+                self._read_group(group, recipe, known[recipe], switches[index])
+                for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True))
+            ]
+            self._mutable = {place for place, x in enumerate(values) if not _is_immutable(x)}
+        self._sources, self._values = sources, values
+        return self._settings
+
+    def _refresh_numbers(self, values: list[Any]) -> bool:
+        """Returns False if more than numbers may have changed."""
+        replaced = itertools.compress(itertools.count(), map(operator.is_not, values, self._values))
+        for place in self._mutable.union(replaced):
+            slot, value = self._slots[place], values[place]
+            if slot is None or not (place in self._mutable or _is_immutable(value)):
+                return False
+            numbers: list[Number] = []
+            if slot.structure != (
+                settings.frozen(value)
+                if slot.is_static
+                else settings.describe(value, numbers, slot.keeps_tensors)
+            ):
+                return False
+            slot.numbers[slot.span] = numbers
+        return True
+
+    def _read_group(
         self, group: Mapping[str, Any], recipe: Recipe, known: Mapping[str, Any], used: set[str]
     ) -> Settings:
-        """`used` has the switches that have been non-zero, and gains the ones that are now."""
-        names, values = list(known), list(map(group.get, known, known.values()))
-        if self._settings is not None and names == self._names and self._patch(values, recipe):
-            self._values = values
-            return self._settings
+        keys = {
+            name: options.traced_name(name) if name in recipe.opted_in else name for name in known
+        }
         found = {
-            options.traced_name(name) if name in recipe.opted_in else name: value
-            for name, value in zip(names, values, strict=True)
+            keys[name]: group.get(name, default)
+            for name, default in known.items()
             if name in recipe.defaults
             or name not in options.DEFAULTS
             or options.is_set(group, name)
@@ -43,34 +96,16 @@ class GroupReader:
             if (isinstance(found[name], Tensor) and not found[name].is_cpu) or found[name] != 0:
                 used.add(name)
             found[f"_uses_{name}"] = name in used
-        read = settings.read(found, {*options.STATIC, *recipe.rule.static})
-        self._settings = None
-        self._names, self._values = names, values
-        self._settings = read if all(map(_is_immutable, values)) else None
+        static = {*options.STATIC, *recipe.rule.static}
+        read = settings.read(found, static)
+        keeps_tensors = bool(found.get("differentiable"))
+        slots = {
+            key: _Slot(read.numbers, read.places[key], structure, key in static, keeps_tensors)
+            for key, structure in read.structure
+            if key in used or key not in recipe.rule.switches  # Any new value may switch it on.
+        }
+        self._slots += map(slots.get, keys.values())
         return read
-
-    def _patch(self, values: list[Any], recipe: Recipe) -> bool:
-        assert self._settings is not None
-        changed = map(operator.is_not, values, self._values)
-        for place in itertools.compress(itertools.count(), changed):
-            name, value, old = self._names[place], values[place], self._values[place]
-            numbers = value if type(value) is tuple else (value,)
-            span = self._settings.places.get(
-                options.traced_name(name) if name in recipe.opted_in else name
-            )
-            if span is None or span.stop - span.start != len(numbers) or not numbers:
-                return False
-            is_alike = (
-                type(old) is tuple and len(old) == len(numbers)
-                if numbers is value
-                else type(old) is not tuple
-            )
-            if not (is_alike and all(isinstance(x, float) for x in numbers)):
-                return False
-            if name in recipe.rule.switches and not old:
-                return False
-            self._settings.numbers[span] = numbers
-        return True
 
 
 def _is_immutable(value: Any) -> bool:

@@ -41,7 +41,7 @@ class Stepper:
         self.reports: dict[str, Tensor] = {}  # From the last step, such as `grad_norm`.
         self.accepts_shards = False  # True in place of a torch class, which never refuses them.
         self.zero_wrapper = shards.constructing_wrapper()
-        self._readers: list[GroupReader] = []
+        self._reader = GroupReader()
         self._params: list[Tensor] = []  # Held, so that their ids stay valid.
         self._plans: list[tuple[object, Plan]] = []  # The last one used comes first.
         self._graphs = CudaGraphs()
@@ -53,7 +53,7 @@ class Stepper:
 
     def restart(self, shared: Shared) -> None:
         """Takes on the counters of a checkpoint, and forgets all plans."""
-        self.shared, self._readers, self._plans = shared, [], []
+        self.shared, self._reader, self._plans = shared, GroupReader(), []
 
     def recipes(self, groups: Groups) -> list[Recipe]:
         """The recipe of each group."""
@@ -112,13 +112,7 @@ class Stepper:
         return bound
 
     def read(self, groups: Groups) -> list[Settings]:
-        recipes = self.recipes(groups)
-        known = {recipe: recipe.known_options() for recipe in set(recipes)}
-        self._readers += [GroupReader() for _ in groups[len(self._readers) :]]
-        return [
-            self._readers[index].read(group, recipe, known[recipe], self.shared.switches[index])
-            for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True))
-        ]
+        return self._reader.read(groups, self.recipes(groups), self.shared.switches)
 
     def batches(
         self,

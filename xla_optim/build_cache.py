@@ -220,7 +220,7 @@ def _build(directory: Path, stem: str, source: str, flags: Sequence[str], deadli
     # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
     lock = filelock.FileLock(path.with_suffix(".lock"))
     try:
-        lock.acquire(timeout=_seconds_until(deadline))
+        lock.acquire(timeout=max(0.0, deadline - time.monotonic()))
     except NotImplementedError as error:
         raise OSError("its file system has no locks") from error
     except filelock.Timeout:
@@ -236,10 +236,6 @@ def _build(directory: Path, stem: str, source: str, flags: Sequence[str], deadli
     return path
 
 
-def _seconds_until(deadline: float) -> float:
-    return max(0.0, deadline - time.monotonic())
-
-
 def _compile(
     command: list[str], source: str, flags: Sequence[str], path: Path, deadline: float
 ) -> None:
@@ -250,7 +246,7 @@ def _compile(
         source_file.write_text(source, encoding="utf-8")
         arguments = [*command, "-shared", "-fPIC", str(source_file), *flags, "-o", str(output)]
         try:
-            result = _run(arguments, _seconds_until(deadline))
+            result = _run(arguments, max(0.0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             raise BuildError(
                 f"`{shlex.join(command)}` did not finish in time, and was stopped. "
@@ -279,9 +275,6 @@ def _compiler_error(command: list[str], result: subprocess.CompletedProcess[byte
 
 def _remove_abandoned_builds(directory: Path) -> None:
     for scratch in directory.glob("building-*"):
-        try:
-            age = time.time() - scratch.stat().st_mtime
-        except FileNotFoundError:  # Another library's build has just finished.
-            continue
-        if age > _ABANDONED_AFTER_SECONDS:
-            shutil.rmtree(scratch, ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):  # Another library's build has just finished.
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(scratch, ignore_errors=True)

@@ -114,7 +114,6 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "get_total_norm": _total_norm,
     "clip_grads_with_norm_": _clip_with_norm,
 }
-_swapped: set[Callable[..., Any]] = set()
 
 
 def swap_clipping() -> None:
@@ -122,14 +121,8 @@ def swap_clipping() -> None:
     for name, replacement in _REPLACEMENTS.items():
         original: Any = getattr(torch.nn.utils, name, None)  # torch 2.5 lacks the halves.
         home = getattr(inspect.unwrap(original), "__module__", "")
-        if home.startswith(("torch.", "torch_xla.")) and original not in _swapped:
-            setattr(torch.nn.utils, name, _in_place_of(original, replacement))
-
-
-def _in_place_of(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
-    def swapped(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    _swapped.add(swapped)
-    return swapped
+        if home.startswith(("torch.", "torch_xla.")) and not isinstance(
+            original, functools.partial
+        ):
+            swapped = functools.partial(replacement, original)
+            setattr(torch.nn.utils, name, functools.update_wrapper(swapped, original))

@@ -1,5 +1,6 @@
 """`xla_optim.clip_grad_norm_`, and what `run` swaps in, against torch's function on the CPU."""
 
+import functools
 import inspect
 import math
 
@@ -95,6 +96,6 @@ def test_an_error_leaves_the_gradients_alone():
 def test_in_place_of_torch_xlas_version_it_keeps_that_ones_results(limit, spoil):
     from torch_xla._patched_functions import clip_grad_norm_ as theirs
 
-    ours = clipping._in_place_of(theirs, clipping._clip)
+    ours = functools.partial(clipping._clip, theirs)
     actual, expected = (outcome(f, with_grads("xla", spoil=spoil), limit) for f in (ours, theirs))
     torch.testing.assert_close(actual, expected, equal_nan=True)

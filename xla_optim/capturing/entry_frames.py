@@ -17,6 +17,7 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_block(first: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The block's module comes first, because variants are counted by a frame's first argument."""
     return function(first, *args, **kwargs)
 
 

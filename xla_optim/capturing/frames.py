@@ -41,13 +41,13 @@ _EXPECTED_FILES = re.compile(r"torch_xla.(utils.checkpoint|distributed|experimen
 _READS = re.compile(
     r"Tensor\.(item|tolist|numpy)|generic_jump|[Dd]ata.dependent|[Dd]ynamic (shape|control flow)"
 )
-# Dynamo's ways of saying that the user's code raises an exception.
+# Dynamo uses these words when the user's code raises an exception.
 _RAISES = re.compile("TorchRuntimeError|Observed exception|[Rr]aise")
 # Breaks in libraries that divide a graph in two, and leave no operation unrecorded.
 _HARMLESS = re.compile("Logger|copy")
 # Dynamo starts no graph in torch's own modules, but these are worth one.
 _LARGE_MODULES = re.compile(r"torch.nn.modules.(container|transformer|linear|conv|sparse)\.py")
-# Our wrappers that Dynamo sees through, because they stand aside while it compiles.
+# Dynamo may trace these wrappers of ours, because they only pass the call on while it compiles.
 _TRANSPARENT = ("__torch_function__", "captured", "__call__", "__get__")
 _MOVE_IT_OUT = "Move that code out of the captured call, or capture the modules around it."
 

@@ -28,7 +28,7 @@ _INTERCEPTED = Obstacle(
 
 @dataclass
 class Usage:
-    """What is remembered of a graph, also once Dynamo has dropped it."""
+    """How often a graph was called, and on which shapes. It outlives the graph."""
 
     input_forms: object
     graph: weakref.ref["CapturedGraph"]
@@ -36,7 +36,7 @@ class Usage:
 
 
 class CapturedGraph:
-    """What our back end makes of one graph."""
+    """Runs one graph from Dynamo, as recorded pieces and the operations between them."""
 
     def __init__(self, graph: fx.GraphModule, report: Reporter) -> None:
         self.usage = Usage(screening.input_forms(graph), weakref.ref(self))

@@ -23,8 +23,10 @@ from xla_optim.compat.xla_builder import Computation
 
 
 class Lowered(NamedTuple):
+    """An XLA computation, with what is needed to call it as one node."""
+
     computation: Computation
-    operands: list[int]  # Places among the call's tensors, or from the end, among the constants.
+    operands: list[int]  # Indices into the call's tensors. Negative ones are into the constants.
     constants: list[Tensor]
     dtypes: list[torch.dtype]
     needs_casts: bool  # Under XLA_USE_BF16, a node's results have the device's own dtypes.
@@ -94,7 +96,7 @@ class Recording:
         return dict(zip(places, grads, strict=True))
 
     def retrace(self, inputs: Sequence[Tensor], activations: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The forward pass again, for its autograd graph, which saves the given activations."""
+        """Traces forward again to get an autograd graph, which saves the given activations."""
         slots = iter(self._activation_slots)
 
         def choose(tensor: Tensor) -> Tensor:
@@ -145,7 +147,7 @@ class Recording:
     def _choose_activations(
         self, inputs: Sequence[Tensor], saved: Sequence[Tensor], ids: Sequence[int | None]
     ) -> list[Tensor]:
-        """Each saved tensor once, but for the inputs and their views, which backward reads anew."""
+        """Lists each saved tensor once, except inputs and their views, which backward is given."""
         lasting = {storage_id(x) for i, x in enumerate(inputs) if i not in self.written}
         chosen = {
             tensor_id: tensor
@@ -183,7 +185,7 @@ class Recording:
         if not parameters:  # A node needs an operand.
             anchor = xla_runtime.upload(torch.zeros(1, device="cpu"), self.device)
             computation, parameters = xla_graphs.lower([*outputs, anchor], tensors)
-        # Copies of our own, since torch_xla shares its scalars with whoever may donate them.
+        # Constants are copied, because torch_xla shares its scalars with code that may donate them.
         constants = [
             xla_runtime.upload(x, self.device) for x in parameters if isinstance(x, Tensor)
         ]

@@ -181,7 +181,7 @@ class _BackwardPass:
 
     @functools.cached_property
     def _obstacle(self) -> str | None:
-        """Why the recorded computation, which goes from results straight to inputs, will not do."""
+        """Why this pass cannot use the recorded backward computation, or None if it can."""
         if torch.is_grad_enabled():
             return "its backward pass is asked for a graph (create_graph=True)"
         if self._forward.is_observed():
@@ -245,7 +245,7 @@ class _BackwardPass:
         return grads[: len(stops)]
 
     def _retrace(self, tokens: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """An autograd graph of the operations. Values that autograd has not saved do not matter."""
+        """Builds the piece's real autograd graph. Zeros stand in for values that were not saved."""
         forward, recording = self._forward, self._recording
 
         def or_zeros(tensor: Tensor | None, form: TensorSpec) -> Tensor:

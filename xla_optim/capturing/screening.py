@@ -174,7 +174,7 @@ class _TrialRun(fx.Interpreter):
             self._unrecordable[node] = Obstacle(cause, "Draw them in the forward pass.").at(node)
 
     def _find_shared_memory(self, outputs: Sequence[Tensor]) -> None:
-        """A node's results are new tensors. So views of inputs, or of each other, stay out."""
+        """Rules out views of inputs or of other results, since a recording gives new tensors."""
         counts = Counter(map(storage_id, outputs))
         shared = {s for s, count in counts.items() if count > 1 or s in self._input_of}
         for node in self._operations if shared else ():

@@ -65,7 +65,7 @@ def is_intercepted() -> bool:
 
 
 def saved_tensors(node: Node) -> list[Tensor] | None:
-    """None for an in-place op on a view, whose node does not tell."""
+    """What the node has saved. None for an in-place op on a view, whose node hides that."""
     if node.name().endswith("CopySlices"):
         return None
     saved = (getattr(node, name) for name in _saved_names(node.__class__))

@@ -80,7 +80,7 @@ def _clear_frames(error: BaseException | None) -> None:
 def placeholders(
     forms: Sequence[Any], examples: Sequence[Tensor | None], device: torch.device
 ) -> list[Tensor]:
-    """For each shape and dtype a tensor that becomes a parameter of its own when lowered.
+    """Makes a tensor of each shape and dtype, which becomes its own parameter when lowered.
 
     `examples` has live tensors of the first few forms, where there are any.
     """

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def after_import(name: str, callback: Callable[[ModuleType], object]) -> Callable[[], None]:
-    """At once, if it already has been. Returns what cancels the wait."""
+    """Calls back at once if the module is already imported. Returns a function that cancels."""
     finder = _Finder(name, callback)
     if name in sys.modules:
         callback(sys.modules[name])

@@ -55,7 +55,7 @@ class _Contender:
         raise BenchError(f"{self.mode.label.strip()} failed:\n{self._log.read_text()[-4000:]}")
 
     def take_turn(self) -> None:
-        # The first step of a turn finds the caches full of another process.
+        # The first step of a turn is dropped, since another process has just used the CPU's caches.
         self.samples += self.ask("run", STEPS_PER_TURN + 1)[1:]
         if self._wants_cpu_time:
             self._cpu_times += self.ask("run_for_cpu_time", STEPS_PER_TURN)

@@ -10,7 +10,7 @@ from torch import Tensor
 from xla_optim import optimizers
 from xla_optim.backends.platforms import platform_of
 
-_STEPS = 7  # RAdam changes its ways at the sixth.
+_STEPS = 7  # RAdam switches to its adaptive update at the sixth.
 _BAD_STEP = 2
 # Small and equal ones are packed on XLA, and a large one spans several of a kernel's tiles.
 _SHAPES = [(264, 256), (5, 3), (5, 3), (1031,)]
@@ -108,7 +108,7 @@ def _changes(row: Row, device: torch.device) -> tuple[Tensor, str]:
     optimizer = optimizers.BY_NAME[row.name](params, lr=_RATES.get(row.name, 0.05), **row.options)
     getattr(optimizer, "train", lambda: None)()
     for step in range(_STEPS):
-        # Of steady sign, so that no last bit turns Lion's or Rprop's step around.
+        # The signs stay fixed, so that rounding cannot reverse Lion's or Rprop's step.
         grads = [sign * (0.5 + x.abs()) for sign, x in zip(signs, draw(1.0), strict=True)]
         if step == _BAD_STEP and row.options.get("skip_nonfinite"):
             grads[0][-1, -1] = math.nan

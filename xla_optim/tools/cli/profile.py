@@ -8,7 +8,7 @@ import json
 import os
 import shlex
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +18,7 @@ from xla_optim.tools.cli.streams import Streams
 from xla_optim.tools.profiler import remedies
 from xla_optim.tools.profiler.page import render_page
 from xla_optim.tools.profiler.perfetto import render_trace
+from xla_optim.tools.profiler.recorder import Recorder
 from xla_optim.tools.profiler.replicas import profile_replicas
 from xla_optim.tools.profiler.report import Report
 from xla_optim.tools.profiler.script import exiting_on_signals, run_main
@@ -55,11 +56,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     argv, streams = run_command.script_argv(args), Streams()
     words = ["-m", *argv] if args.is_module else argv
-    main = Report()
+    main, process, profiling = Report(), os.getpid(), ExitStack()
     reports: list[Report] = []
+    recorder = Recorder(args.warmup, lambda done: done == args.steps or bool(signalled))
+    recorder.on_stop_ignored = lambda: os._exit(0)
 
-    def should_stop(steps_done: int) -> bool:
-        return steps_done == args.steps or bool(signalled)
+    def finish_then_exit(status: int, exit_now: Callable[[int], None] = os._exit) -> None:
+        if os.getpid() == process:  # A forked child has no report.
+            profiling.close()
+            status = finish(status)
+        exit_now(status)
 
     def finish(exit_code: int) -> int:
         if main.steps or not reports:
@@ -87,8 +93,10 @@ def run(args: argparse.Namespace) -> int:
         exiting_on_signals() as signalled,
         streams.reserving_stdout() if args.json else nullcontext(),
         profile_replicas(reports, args.warmup, args.steps),
-        profile_into(main, args.warmup, should_stop, before_exit=finish),
+        mock.patch.object(os, "_exit", finish_then_exit),
+        profiling,
     ):
+        profiling.enter_context(profile_into(main, recorder))
         exit_code = run_main(argv, args.is_module)
     return finish(exit_code)
 

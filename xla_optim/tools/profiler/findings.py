@@ -17,7 +17,7 @@ from xla_optim.tools.profiler.text import plural, render_text
 
 # Meta references are worth a finding once they are this part of the optimizer's op time.
 _NOTABLE_META_SHARE = 0.2
-# Elsewhere, once they are this part of the step and this long.
+# Any other cost is worth a mention once it is this part of the step, and this long.
 _NOTABLE_STEP_SHARE, _NOTABLE_MS = 0.1, 2.0
 # No op takes longer to trace, so time beyond this goes to something else, such as loading data.
 _LONGEST_OP_MS = 0.5
@@ -32,7 +32,9 @@ _PURPOSES = {
 
 def fill_report(report: Report, recorder: Recorder) -> None:
     ranking = recorder.ops.ranking()
-    report.optimizers = list(recorder.optimizer_names)
+    report.optimizers = list(
+        dict.fromkeys(map(remedies.qualified_name, recorder.optimizer_classes))
+    )
     report.used_xla = recorder.used_xla
     report.steps = [*recorder.first_steps, *recorder.last_steps]
     report.warmup, report.steady = recorder.warmup_totals, recorder.steady_totals
@@ -133,7 +135,7 @@ def _in_place_findings(report: Report, recorder: Recorder) -> list[Finding]:
 
 
 def _advice(report: Report, recorder: Recorder) -> list[Finding]:
-    """What a healthy run could still gain."""
+    """What a run could still gain, even if it has no findings."""
     advice = []
     if size := recorder.live_gradient_bytes:
         message = (
@@ -147,8 +149,8 @@ def _advice(report: Report, recorder: Recorder) -> list[Finding]:
 
 
 def _optimizer_advice(report: Report, recorder: Recorder) -> list[Finding]:
-    """For an optimizer that is slow without a fault, as torch's are under the shim."""
-    kind = next(filter(equivalent, recorder.other_optimizers), None)
+    """Advises our class for an optimizer that is slow without any finding, as under the shim."""
+    kind = next(filter(equivalent, recorder.optimizer_classes), None)
     spent, whole = report.median_ms["optimizer"], report.median_ms["total"]
     if kind is None or spent <= max(_NOTABLE_MS, _NOTABLE_STEP_SHARE * whole):
         return []
@@ -179,7 +181,7 @@ def _capture_advice(report: Report, recorder: Recorder) -> list[Finding]:
         _LONGEST_OP_MS * statistics.median(step.traced_ops for step in timed),
     )
     # The same command also swaps the optimizer, and ends the reads of the attention mask.
-    swaps = any(map(remedies.run_would_swap, recorder.other_optimizers))
+    swaps = any(map(remedies.run_would_swap, recorder.optimizer_classes))
     swapped = median["optimizer"] if swaps else 0.0
     if traced <= max(_NOTABLE_MS, (median["total"] - waited - swapped) / 2):
         return []

@@ -140,14 +140,8 @@ def _as_phase(original: Function, phase: str, syncs: bool) -> Function:
         recorder = _current_recorder()
         if recorder is None:
             return original(*args, **kwargs)
-        recorder.enter(phase)
-        succeeded = False
-        try:
-            result = original(*args, **kwargs)
-            succeeded = True
-        finally:
-            recorder.leave(synced=syncs and succeeded)
-        return result
+        with recorder.phase(phase, syncs=syncs):
+            return original(*args, **kwargs)
 
     return run_as_phase
 

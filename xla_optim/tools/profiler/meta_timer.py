@@ -3,6 +3,7 @@
 import gc
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -57,7 +58,8 @@ class MetaTimer:
         elif event == "call" and self._in_c_call:
             self.seconds += time.perf_counter() - self._since
             sys.setprofile(None)
-            frame.f_trace = _ReturnToken(self._on_kernel_return)
+            frame.f_trace = lambda *_: None  # The token is callable, since a debugger may call it.
+            weakref.finalize(frame.f_trace, self._on_kernel_return)
             self._since = time.perf_counter()
 
     def _on_kernel_return(self) -> None:
@@ -69,14 +71,3 @@ class MetaTimer:
         sys.setprofile(self._on_event)
         self._since = time.perf_counter()
         self._in_c_call = True  # The op is still running; the clock's call has just reset this.
-
-
-class _ReturnToken:
-    def __init__(self, on_release: Callable[[], None]) -> None:
-        self._on_release = on_release
-
-    def __call__(self, frame: FrameType, event: str, arg: object) -> None:
-        """Does nothing, but a debugger may call whatever `f_trace` holds."""
-
-    def __del__(self) -> None:
-        self._on_release()

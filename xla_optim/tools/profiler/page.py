@@ -35,41 +35,15 @@ def _report(report: Report) -> str:
     } | {
         "Capture": f"<p>{text.captured_part(report)}</p>",
         "Host time per step": _timeline(report),
-        "Optimizer ops by tracing time": _ops(report) if report.ops else "",
-        "Counts": _table(text.totals_table(report))
-        + "<details><summary>Every step</summary>"
-        + f"{_table(text.step_table(report, len(report.steps)))}</details>",
     }
+    for title, table in text.tables(report, len(report.steps), _LISTED_OPS).items():
+        sections[title] = _table(table)
+    sections["Steps"] = f"<details><summary>Every step</summary>{sections['Steps']}</details>"
     body = "".join(
-        f"<section><h2>{title}</h2>{content}</section>"
-        for title, content in sections.items()
-        if content
+        f"<section><h2>{title}</h2>{content}</section>" for title, content in sections.items()
     )
     lead = f'<p class="lead">{escape(text.headline(report))}</p>'
-    return f"<article>{lead}{_figures(report)}{notes}{body}</article>"
-
-
-def _figures(report: Report) -> str:
-    figures = []
-    if median := report.median_ms:
-        figures += [
-            (f"{text.milliseconds(median['total'])} ms", "host time per step", False),
-            (f"{text.milliseconds(median['optimizer'])} ms", "in optimizer.step()", False),
-            (f"{report.optimizer_share:.0%}", "optimizer's share", False),
-        ]
-    steady = report.steady
-    counts = {
-        "late compiles": steady.compiles,
-        "host reads": steady.host_reads,
-        "CPU fallbacks": steady.fallbacks,
-    }
-    if steady.steps:
-        figures += [(f"{count:,}", label, count > 0) for label, count in counts.items()]
-    cards = "".join(
-        f'<div class="{"bad" if bad else ""}"><b>{value}</b>{label}</div>'
-        for value, label, bad in figures
-    )
-    return f'<div class="figures">{cards}</div>'
+    return f"<article>{lead}{notes}{body}</article>"
 
 
 def _finding(finding: Finding) -> str:
@@ -106,11 +80,13 @@ def _timeline(report: Report) -> str:
             shapes.append(f'<text x="{middle:.1f}" y="{_HEIGHT - 8}">{step.number}</text>')
 
     keys = [*text.PHASE_LABELS.items(), ("compiled", "compile"), ("fetched", "read or fallback")]
+    legend = "".join(f'<span><i class="{name}"></i>{label}</span>' for name, label in keys)
     caption = "Pale steps are warm-up or probed, and not in the medians. Tall bars are cut off."
     if len(steps) < len(report.steps):
         caption += f" The last {len(steps)} steps are shown."
     return (
-        f'{_legend(keys)}<div class="scroll"><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img"'
+        f'<p class="legend">{legend}</p>'
+        f'<div class="scroll"><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img"'
         f' aria-label="Host time per step">{"".join(shapes)}</svg></div>'
         f'<p class="caption">{caption}</p>'
     )
@@ -138,29 +114,6 @@ def _bar(step: Step, middle: float, width: float, scale: float) -> str:
     title = "\n".join(tooltip)
     pale = "pale" if step.warmup or step.probed else ""
     return f'<g class="{pale}"><title>{title}</title>{"".join(shapes)}</g>'
-
-
-def _ops(report: Report) -> str:
-    slowest = report.ops[0].total_ms or 1.0
-    rows = "".join(
-        f"<tr><td><code>{escape(op.name)}</code></td>"
-        f'<td class="bar"><i class="meta" style="width:{op.meta_ms / slowest:.1%}"></i>'
-        f'<i class="rest" style="width:{(op.total_ms - op.meta_ms) / slowest * 0.99:.1%}"></i></td>'
-        f"<td>{text.milliseconds(op.total_ms)}</td><td>{text.milliseconds(op.meta_ms)}</td>"
-        f'<td>{op.calls:,}</td><td class="where"><code>{escape(op.where)}</code></td></tr>'
-        for op in report.ops[:_LISTED_OPS]
-    )
-    return (
-        _legend([("meta", "meta references and decompositions"), ("rest", "the rest of the op")])
-        + '<div class="scroll"><table><tr><th>Op</th><th></th><th>ms a step</th><th>meta ms</th>'
-        + f'<th>calls</th><th class="where">slowest at</th></tr>{rows}</table></div>'
-        + '<p class="caption">From probed steps, where ops run slower: read it as a ranking.</p>'
-    )
-
-
-def _legend(keys: Sequence[tuple[str, str]]) -> str:
-    entries = "".join(f'<span><i class="{name}"></i>{label}</span>' for name, label in keys)
-    return f'<p class="legend">{entries}</p>'
 
 
 def _table(table: text.Table) -> str:

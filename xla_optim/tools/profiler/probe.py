@@ -52,7 +52,7 @@ class OpTime:
 
 
 class Probe(overrides.TorchFunctionMode):
-    """A function mode, because a dispatch mode makes some ops build a different graph."""
+    """Sees every torch call. It is no dispatch mode, which would change some ops' graphs."""
 
     def __init__(self, step: int, whole_step: bool, on_copy: Callable[[str, float], bool]) -> None:
         """`on_copy` gets an op's name and start, and tells whether the op read from the device."""

@@ -21,16 +21,12 @@ from xla_optim.tools.profiler.ledger import Ledger, Transfer
 from xla_optim.tools.profiler.op_ranking import OpRanking
 from xla_optim.tools.profiler.probe import Probe
 from xla_optim.tools.profiler.recompiles import Hyperparameters, Recompiles, hyperparameters
-from xla_optim.tools.profiler.remedies import qualified_name
 from xla_optim.tools.profiler.report import Span, Step, Totals
 from xla_optim.tools.profiler.sites import Site, current_purpose, current_site
 
 KEPT_STEPS = 1_000
 _KEPT_SPANS = 20_000
 _EXTRA_PROBES = 8
-
-# Asked after each step, with the number of steps done.
-StopRule = Callable[[int], bool]
 
 
 class StopRequested(BaseException):
@@ -50,21 +46,24 @@ def xla_params(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 class Recorder:
-    """A step ends with the first sync after `optimizer.step()` or, without one, when the same
-    optimizer steps again. Time outside backward, the optimizer and syncs counts as forward."""
+    """Follows one thread, and keeps its steps and what happened in them.
 
-    def __init__(self, warmup: int, should_stop: StopRule | None = None) -> None:
+    A step ends with the first sync after `optimizer.step()` or, without one, when the same
+    optimizer steps again. Time outside backward, the optimizer and syncs counts as forward.
+    """
+
+    def __init__(self, warmup: int, should_stop: Callable[[int], bool] | None = None) -> None:
+        """`should_stop` is asked after each step, with the number of steps done."""
         self.first_steps: list[Step] = []
         self.last_steps: deque[Step] = deque(maxlen=KEPT_STEPS)
         self.phase_spans: deque[Span] = deque(maxlen=_KEPT_SPANS)
         self.op_spans: deque[Span] = deque(maxlen=_KEPT_SPANS)
         self.warmup_totals, self.steady_totals = Totals(), Totals()
         self.ledger, self.recompiles, self.ops = Ledger(), Recompiles(), OpRanking()
-        self.optimizer_names: dict[str, None] = {}
+        self.optimizer_classes: dict[type, None] = {}  # In the order of their first steps.
         self.used_xla = self.used_dynamo = self.shares_process = self.reading = False
         self.open_step = Step(1)
         self.live_gradient_bytes = 0  # At the sync of the last probed step.
-        self.other_optimizers: dict[type, None] = {}  # The classes that are not ours.
         self.optimizer_clips = False
         self.earlier_obstacles = set(obstacles.reported)
         # Called in place of the next update, if the script has caught `StopRequested`.
@@ -95,7 +94,7 @@ class Recorder:
 
     def finish(self) -> None:
         with self._off_the_clock():
-            # In a loop that syncs, a step without its sync is cut short, not whole.
+            # If the loop syncs, a last step without its sync is incomplete and is not counted.
             cut_short = self._last_synced or any(phase.optimizer for phase in self._phases)
             self._end_segment()
             if self._stepped and not cut_short:
@@ -103,18 +102,22 @@ class Recorder:
             self._drop_probe()
             del self._phases[1:]
 
-    def enter(self, phase: str) -> None:
+    @contextmanager
+    def phase(self, name: str, *, syncs: bool) -> Iterator[None]:
+        """Counts the block's time under `name`. A sync that succeeds may end the step."""
         with self._off_the_clock():
             self._end_segment()
-            self._phases.append(_Phase(phase, current_site() if phase == "backward" else None))
-
-    def leave(self, *, synced: bool = False) -> None:
-        with self._off_the_clock():
-            self._end_segment()
-            self._phases.pop()
-            self._synced |= synced
-            inside_op = self._probe is not None and self._probe.inside_op
-            if synced and self._stepped and len(self._phases) == 1 and not inside_op:
+            self._phases.append(_Phase(name, current_site() if name == "backward" else None))
+        try:
+            yield
+        finally:
+            with self._off_the_clock():
+                self._end_segment()
+                self._phases.pop()
+        self._synced |= syncs
+        inside_op = self._probe is not None and self._probe.inside_op
+        if syncs and self._stepped and len(self._phases) == 1 and not inside_op:
+            with self._off_the_clock():
                 self._next_step()
 
     def enter_optimizer(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
@@ -172,6 +175,7 @@ class Recorder:
             self._overhead += time.perf_counter() - self._paused_at
 
     def _end_segment(self) -> None:
+        """Gives the time and the events since the last change of phase to the current phase."""
         phase, step = self._phases[-1], self.open_step
         elapsed, field = self._paused_at - self._segment_start, f"{phase.name}_ms"
         setattr(step, field, getattr(step, field) + (elapsed - self._overhead) * 1e3)
@@ -214,19 +218,15 @@ class Recorder:
     def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
         count = self._step_counts[optimizer] = self._step_counts.get(optimizer, 0) + 1
         # Optimizers that take turns each bring a graph of their own, so each has a warm-up.
-        within_reach = self.open_step.number <= self._warmup * min(len(self._step_counts), 4)
-        self.open_step.warmup |= count <= self._warmup and within_reach
+        is_near_start = self.open_step.number <= self._warmup * min(len(self._step_counts), 4)
+        self.open_step.warmup |= count <= self._warmup and is_near_start
         self._stepped[id(optimizer)] = optimizer
         self._settings = hyperparameters(optimizer)
         if count == 1:
-            self.optimizer_names[qualified_name(type(optimizer))] = None
+            self.optimizer_classes[type(optimizer)] = None
             self.used_xla |= bool(xla_params(optimizer))
-            if not isinstance(optimizer, Optimizer):
-                self.other_optimizers[type(optimizer)] = None
-            else:
-                self.optimizer_clips |= any(
-                    x.get("max_grad_norm") is not None for x in groups_of(optimizer)
-                )
+            groups = groups_of(optimizer) if isinstance(optimizer, Optimizer) else []
+            self.optimizer_clips |= any(x.get("max_grad_norm") is not None for x in groups)
 
     def _forget_failed_step(self) -> None:
         while (step_frame := self._phases[-1].frame) is not None:

@@ -76,7 +76,7 @@ def _command(*flags: str) -> str:
 
 
 def run_would_swap(optimizer: type) -> bool:
-    """Under `run`, a class that is still not ours is one that it had to keep."""
+    """False under `xla-optim run` itself, which has then had a reason to keep the class."""
     return equivalent(optimizer) not in (None, AdamWScheduleFree) and not swap.is_active()
 
 

@@ -7,7 +7,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from xla_optim.compat.xla_runtime import LAUNCHER, LAUNCHER_MODULE
 from xla_optim.startup.xla_optim_imports import after_import
 from xla_optim.tools.profiler.hooks import Function, wrapped
-from xla_optim.tools.profiler.recorder import StopRequested
+from xla_optim.tools.profiler.recorder import Recorder, StopRequested
 from xla_optim.tools.profiler.report import Report
 from xla_optim.tools.profiler.script import STOP_SIGNALS
 from xla_optim.tools.profiler.session import profile_into
@@ -32,7 +31,9 @@ def profile_replicas(reports: list[Report], warmup: int, step_limit: int | None)
             # Reports travel as files because a replica that raises returns nothing.
             with tempfile.TemporaryDirectory(prefix="xla-optim-") as folder:
                 try:
-                    replica = _ProfiledReplica(function, Path(folder), warmup, step_limit)
+                    replica = functools.partial(
+                        _run_replica, function, Path(folder), warmup, step_limit
+                    )
                     with _touch_on_interrupt(Path(folder, _STOP_FILE)):
                         result = launch(replica, *args, **kwargs)
                 finally:
@@ -53,30 +54,23 @@ def profile_replicas(reports: list[Report], warmup: int, step_limit: int | None)
         yield
 
 
-@dataclass
-class _ProfiledReplica:
-    function: Function
-    folder: Path
-    warmup: int
-    step_limit: int | None
+def _run_replica(
+    function: Function, folder: Path, warmup: int, limit: int | None, *args: Any
+) -> Any:
+    import torch_xla.runtime
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        import torch_xla.runtime
-
-        report = Report()
-        report.replica = torch_xla.runtime.global_ordinal()
-        try:
-            with suppress(StopRequested), profile_into(report, self.warmup, self._should_stop):
-                return self.function(*args, **kwargs)
-        finally:
-            # Renamed when whole, in case the launcher kills this process meanwhile.
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It may have been deleted.
-            draft = self.folder / f"{report.replica}.draft"
-            draft.write_bytes(pickle.dumps(report))
-            draft.rename(draft.with_suffix(".report"))
-
-    def _should_stop(self, steps_done: int) -> bool:
-        return steps_done == self.step_limit or (self.folder / _STOP_FILE).exists()
+    report = Report()
+    report.replica = torch_xla.runtime.global_ordinal()
+    recorder = Recorder(warmup, lambda done: done == limit or (folder / _STOP_FILE).exists())
+    try:
+        with suppress(StopRequested), profile_into(report, recorder):
+            return function(*args)
+    finally:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # The script may have deleted it.
+        # The file is renamed when whole, in case the launcher kills this process meanwhile.
+        draft = folder / f"{report.replica}.draft"
+        draft.write_bytes(pickle.dumps(report))
+        draft.rename(draft.with_suffix(".report"))
 
 
 @contextmanager

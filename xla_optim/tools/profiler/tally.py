@@ -16,6 +16,7 @@ class Tally:
         self.absorb(Tally(count, 1, [step], step))
 
     def absorb(self, other: "Tally") -> None:
+        """Adds the other's events. A step in which both had some counts once."""
         steps = {*self.first_steps, *other.first_steps}
         shared = len(self.first_steps) + len(other.first_steps) - len(steps)
         if 0 < shared == min(len(self.first_steps), len(other.first_steps)):

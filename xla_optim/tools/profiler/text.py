@@ -1,4 +1,4 @@
-"""Renders a report as plain text, and holds the wording that the HTML page shares."""
+"""Words a report as tables and lists of findings, and prints them. The HTML page shows the same."""
 
 import textwrap
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from xla_optim.source_files import display_path
 from xla_optim.tools.profiler.remedies import TO_KEEP_OPTIMIZER
-from xla_optim.tools.profiler.report import PHASES, Finding, Report, Step
+from xla_optim.tools.profiler.report import PHASES, Finding, Op, Report, Step
 
 Table = list[list[str]]
 
@@ -26,11 +26,7 @@ def render_text(report: Report) -> str:
     blocks = []
     if report.steps and report.used_xla:
         blocks.append([headline(report)])
-        if report.median_ms:
-            blocks.append(aligned(_time_table(report)))
-        blocks += [aligned(totals_table(report)), aligned(step_table(report, _LISTED_STEPS))]
-        if report.ops:
-            blocks.append(aligned(_op_table(report), text_columns=(0, 4)))
+        blocks += map(aligned, tables(report, _LISTED_STEPS, _LISTED_OPS).values())
         blocks.append(textwrap.wrap(captured_part(report), _WIDTH))
         for title, findings in finding_sections(report).items():
             blocks.append([f"{title}:" if findings else title])
@@ -41,6 +37,17 @@ def render_text(report: Report) -> str:
                 blocks.append(_finding_lines(number, finding, remedy))
     blocks += [textwrap.wrap(note, _WIDTH) for note in report.notes]
     return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
+
+
+def tables(report: Report, max_steps: int, max_ops: int) -> dict[str, Table]:
+    """The tables by heading. The first row of each names its columns."""
+    found = {
+        "Phases": _time_table(report) if report.median_ms else [],
+        "Counts": _totals_table(report),
+        "Steps": _step_table(report, max_steps),
+        "Optimizer ops by tracing time": _op_table(report.ops[:max_ops]) if report.ops else [],
+    }
+    return {title: table for title, table in found.items() if table}
 
 
 def finding_sections(report: Report) -> dict[str, list[Finding]]:
@@ -107,7 +114,7 @@ def step_label(step: Step) -> str:
     return f"{step.number}{' warm-up' if step.warmup else ' probed' if step.probed else ''}"
 
 
-def totals_table(report: Report) -> Table:
+def _totals_table(report: Report) -> Table:
     header = ["Totals", "steps", "compiles", "compile s", "executions", "host reads", "fallbacks"]
     return [header] + [
         [name, f"{t.steps:,}", f"{t.compiles:,}", f"{t.compile_ms / 1e3:.2f}"]
@@ -116,7 +123,7 @@ def totals_table(report: Report) -> Table:
     ]
 
 
-def step_table(report: Report, limit: int) -> Table:
+def _step_table(report: Report, limit: int) -> Table:
     """One row per step; the middle of a run longer than `limit` is left out."""
     rows = [
         [step_label(step)]
@@ -144,10 +151,10 @@ def _time_table(report: Report) -> Table:
     ]
 
 
-def _op_table(report: Report) -> Table:
+def _op_table(ops: list[Op]) -> Table:
     return [["Optimizer ops (probed)", "calls", "ms", "meta ms", "slowest at"]] + [
         [op.name, f"{op.calls:,}", milliseconds(op.total_ms), milliseconds(op.meta_ms), op.where]
-        for op in report.ops[:_LISTED_OPS]
+        for op in ops
     ]
 
 
@@ -169,7 +176,9 @@ def _finding_lines(number: int, finding: Finding, remedy: str) -> list[str]:
     ]
 
 
-def aligned(table: Table, text_columns: Sequence[int] = (0,)) -> list[str]:
+def aligned(table: Table) -> list[str]:
+    """Numbers go to the right of their columns, and names and places to the left."""
+    text_columns = [i for i, title in enumerate(table[0]) if i == 0 or title == "slowest at"]
     table = [table[0], *([f"  {row[0]}", *row[1:]] for row in table[1:])]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from xla_optim.compat import xla_counters, xla_runtime
 from xla_optim.compat.xla_builder import Computation
-from xla_optim.compat.xla_runtime import bindings, current
+from xla_optim.compat.xla_runtime import bindings, up_to_date
 from xla_optim.compat.xla_writes import without_wrappers
 
 _T = TypeVar("_T")
@@ -115,7 +115,7 @@ def lower(
     That is an index into `inputs`, or the value, on the CPU, of a constant that lowering hoisted.
     """
     context = bindings().lowering.LoweringContext()
-    context.build(current(list(outputs)))
+    context.build(up_to_date(list(outputs)))
     if hasattr(context, "device_parameter_id_tensor_mapping"):
         parameters = context.device_parameter_id_tensor_mapping()
         places = {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(inputs)}
@@ -134,6 +134,6 @@ def lower(
 def call(computation: Computation, operands: list[Tensor]) -> list[Tensor]:
     """Records one node, and returns its results without functional wrappers."""
     bindings()._xla_increment_counter(xla_counters.CAPTURED_NODES, 1)
-    operands = current(operands)
+    operands = up_to_date(operands)
     with without_wrappers():
         return list(bindings()._xla_user_computation("xla::captured", operands, computation))

@@ -111,8 +111,8 @@ def bindings_read_stale_views() -> bool:
     return config.torch_release() == (2, 5)
 
 
-def current(tensors: list[Tensor]) -> list[Tensor]:
-    """Applies edits made through views, which torch_xla's bindings only do from 2.6."""
+def up_to_date(tensors: list[Tensor]) -> list[Tensor]:
+    """Applies edits that were made through views. From 2.6, torch_xla's bindings do so."""
     if bindings_read_stale_views():
         call_each(rebuild_if_stale, filter(is_functional, tensors))
     return tensors
@@ -120,7 +120,7 @@ def current(tensors: list[Tensor]) -> list[Tensor]:
 
 def call(name: str, computation: Any, inputs: list[Tensor]) -> list[Tensor]:
     """Record the computation as one IR node, and return its results."""
-    return list(bindings()._xla_user_computation(name, current(inputs), computation))
+    return list(bindings()._xla_user_computation(name, up_to_date(inputs), computation))
 
 
 rebuild_if_stale: Callable[[Tensor], None] = torch._functionalize_sync
@@ -136,24 +136,24 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def upload_bare(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """The same without functional wrappers, in one transfer."""
+    """Uploads CPU tensors in one transfer, and returns them without functional wrappers."""
     devices = [str(device)] * len(tensors)
     return list(map(unwrap, bindings()._xla_tensors_from_aten(tensors, devices))) if tensors else []
 
 
 def download(tensors: list[Tensor]) -> list[Tensor]:
     """CPU copies, in one transfer."""
-    return list(bindings()._xla_get_cpu_tensors(current(tensors))) if tensors else []
+    return list(bindings()._xla_get_cpu_tensors(up_to_date(tensors))) if tensors else []
 
 
 def is_pending(tensors: list[Tensor]) -> bool:
     """Whether any of them has yet to be computed."""
-    return any(bindings()._check_tensor_need_materialization(current(tensors)))
+    return any(bindings()._check_tensor_need_materialization(up_to_date(tensors)))
 
 
 def tensor_id(tensor: Tensor) -> int:
-    """Under functionalization, every in-place op gives a tensor a new one."""
-    return int(bindings()._xla_get_tensor_id(*current([tensor])))
+    """torch_xla's id of a tensor. Under functionalization, every in-place op changes it."""
+    return int(bindings()._xla_get_tensor_id(*up_to_date([tensor])))
 
 
 def pending_graph_hash(tensor: Tensor) -> bytes | None:
@@ -165,7 +165,7 @@ def pending_graph_hash(tensor: Tensor) -> bytes | None:
 def compute(tensors: list[Tensor]) -> None:
     """Turn these tensors, and no others, into device data."""
     with own_programs():
-        bindings()._xla_sync_multi(current(tensors), devices=[], wait=False, sync_xla_data=True)
+        bindings()._xla_sync_multi(up_to_date(tensors), devices=[], wait=False, sync_xla_data=True)
 
 
 own_compiles = 0
@@ -193,7 +193,7 @@ def duplicate(tensor: Tensor) -> Tensor:
 
 
 def launch_if_pending(tensors: list[Tensor]) -> None:
-    """Reading a result of the step in flight would compile a part of its graph. Run it whole."""
+    """Runs the whole pending graph, because reading one result would compile a part of it."""
     on_xla = [tensor for tensor in tensors if tensor.device.type == "xla"]
     if on_xla and is_pending(on_xla):
         for device in {tensor.device for tensor in on_xla}:
@@ -212,7 +212,8 @@ def count_graph_inputs(tensors: list[Tensor]) -> int:
 
 
 _eager_lock = threading.Lock()
-_lazy_blocks = 0  # Open in any thread, while the program wants eager mode, which is process-wide.
+# Eager mode is process-wide, so this counts the `lazily` blocks that suspend it in all threads.
+_lazy_blocks = 0
 
 
 def is_eager() -> bool:
@@ -222,7 +223,7 @@ def is_eager() -> bool:
 
 @contextlib.contextmanager
 def lazily() -> Iterator[None]:
-    """Eager mode would run an update once for each of its outputs, and compute each new view."""
+    """Suspends eager mode, which would run an update once for each of its outputs."""
     global _lazy_blocks
     if not is_eager():
         yield

@@ -15,11 +15,11 @@ from xla_optim.compat.tensors import call_each, storage_id
 from xla_optim.compat.xla_runtime import (
     bindings,
     bindings_read_stale_views,
-    current,
     is_functional,
     launch_if_pending,
     rebuild_if_stale,
     unwrap,
+    up_to_date,
 )
 
 _FUNCTIONALIZE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
@@ -138,7 +138,7 @@ def record(name: str, computation: Any, inputs: list[Tensor]) -> list[Tensor]:
     The computation takes its inputs last to first. torch_xla numbers a node's operands backwards,
     and XLA pairs donated inputs with outputs in order, so any other order copies every tensor.
     """
-    inputs = current(inputs)
+    inputs = up_to_date(inputs)
     with without_wrappers():
         return list(bindings()._xla_user_computation(name, inputs[::-1], computation))
 
@@ -169,7 +169,7 @@ def was_written(tensor: Tensor) -> bool:
 
 
 def replay_view(view: Tensor, base: Tensor) -> Tensor:
-    """Takes of `base` what `view` takes of its own base. XLA tensors have no strides to tell."""
+    """Applies to `base` the view ops that made `view`. XLA tensors have no strides to go by."""
     if hasattr(_private, "_functionalize_apply_view_metas"):  # Up to torch 2.8.
         replayed = _private._functionalize_apply_view_metas(view, base)
     else:
@@ -217,8 +217,8 @@ def refresh_views_for_saving() -> None:
         return
     sync_some, read = bindings()._xla_sync_multi, bindings()._xla_get_cpu_tensors
 
-    def sync_current(tensors: list[Tensor], *args: Any, **kwargs: Any) -> None:
-        sync_some(current(tensors), *args, **kwargs)
+    def sync_up_to_date(tensors: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        sync_some(up_to_date(tensors), *args, **kwargs)
 
-    bindings()._xla_sync_multi = sync_current
-    bindings()._xla_get_cpu_tensors = lambda tensors: read(current(tensors))
+    bindings()._xla_sync_multi = sync_up_to_date
+    bindings()._xla_get_cpu_tensors = lambda tensors: read(up_to_date(tensors))

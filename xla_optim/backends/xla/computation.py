@@ -35,28 +35,31 @@ class MemberRefs(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One batch's share of a computation."""
+    """One batch's part in a computation."""
 
     program: Program
     phase: Phase
     members: tuple[MemberRefs, ...]
-    live: tuple[tuple[Node, int], ...]  # Options and facts that are device tensors.
-    # For each member, which set of coefficients it takes. It never depends on their values.
-    sets: tuple[int, ...]
-    counts_agree: bool  # Whether the scalar state on the device is the same for all.
+    # The options and global numbers that are device tensors, each with its input.
+    device_numbers: tuple[tuple[Node, int], ...]
+    # For each member, the number of the set of coefficients that it takes. Members share a set
+    # by their group, and never because values happen to be equal, which would cost compiles.
+    coefficient_sets: tuple[int, ...]
+    scalars_agree: bool  # Whether the scalar state on the device is the same for all.
 
 
 class Blueprint(NamedTuple):
     """Everything that a computation depends on. It holds no number that can change."""
 
-    types: tuple[TensorType, ...]  # The last is the vector of the host's results, and a 1.
-    used: tuple[int, ...]  # Those that are passed.
-    written: int  # The first so many are replaced by the outputs. With none, it measures.
+    types: tuple[TensorType, ...]  # Of all inputs. The last holds the host's numbers and a 1.
+    passed: tuple[int, ...]  # The inputs that the computation takes as operands.
+    written: int  # How many of the first inputs the outputs replace. It is 0 in a measuring phase.
     parts: tuple[Part, ...]
     tuning: Tuning
 
 
-# No two builds hash alike, so replica threads must share one to share a compile.
+# Two builds of one blueprint hash differently, so replica threads must share a build in order
+# to share a compile.
 lock = threading.Lock()
 
 
@@ -72,7 +75,7 @@ def _build(blueprint: Blueprint) -> Computation:
 
 @functools.lru_cache(maxsize=2048)
 def scalar_nodes(program: Program, phase: Phase) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-    """The new scalar state that the device stores, and the host's results that it reads."""
+    """The new scalar state that the device stores, and the host's numbers that it needs."""
     stores = phase is program.update and program.scalars_on_device
     results = tuple(program.new_scalars.values()) if stores else ()
     read = arguments_below(Level.DEVICE, schedule([*phase.outputs, *results]))
@@ -100,7 +103,7 @@ def _param_follows_state(program: Program) -> bool:
 
 @functools.lru_cache(maxsize=2048)
 def _between_products(phase: Phase) -> tuple[list[Node], list[Node], list[Node]]:
-    """The nodes from the first product to the last, the tensors they take, and those they give."""
+    """The nodes from the first matrix product to the last, their arguments and their results."""
     before = set(schedule(node for node in phase.body if node.op in PRODUCTS))
     inside: dict[Node, None] = {}
     for node in phase.body:
@@ -118,7 +121,7 @@ def _between_products(phase: Phase) -> tuple[list[Node], list[Node], list[Node]]
 
 
 def _leading_axis(members: int) -> list[int]:
-    """A single member is not stacked."""
+    """The size of a stack's first axis, which a single member does not have."""
     return [members] if members > 1 else []
 
 
@@ -127,21 +130,21 @@ class _Assembly:
         self._blueprint, self._types = blueprint, blueprint.types
         self._builder = Builder("xla_optim_update" if blueprint.written else "xla_optim_measure")
         self._op = self._builder.op
-        # Last to first, as `xla_runtime.record` passes them.
-        self._inputs = {i: self._builder.parameter(*self._types[i]) for i in blueprint.used[::-1]}
+        # The operands are declared last to first, as `xla_writes.record` passes them.
+        self._inputs = {i: self._builder.parameter(*self._types[i]) for i in blueprint.passed[::-1]}
         self._outputs = [self._inputs[index] for index in range(blueprint.written)]
         self._new_rows: dict[int, dict[int, XlaOp]] = defaultdict(dict)
         self._terms: dict[Total, list[Lowered]] = defaultdict(list)
         self._uploads, self._uploads_read = self._inputs.get(len(self._types) - 1), 0
         if self._uploads and self._types[-1][0] is torch.int32:
-            # The bits of floats that torch_xla would narrow.
+            # Under XLA_USE_BF16 the floats come as integers, which torch_xla does not narrow.
             self._uploads = self._builder.bitcast(self._uploads, torch.float32)
         is_long = any(dtype in (torch.int64, torch.float64) for dtype, _ in self._types)
         self._counter = torch.int64 if is_long else torch.int32
 
     def build(self) -> Computation:
         for part in self._blueprint.parts:
-            coefficients = self._scalar_part(part)
+            coefficients = self._coefficients(part)
             if part.program.has_products and not part.phase.totals:
                 self._update_matrices(part, coefficients)
                 continue
@@ -158,9 +161,12 @@ class _Assembly:
         totals = [lowering.total(x.combine, terms, wide=wide) for x, terms in self._terms.items()]
         return self._builder.build(self._op("Tuple", *self._outputs, *totals))
 
-    def _scalar_part(self, part: Part) -> Values:
-        """Each value is one number, or one for each set."""
-        program, sets = part.program, max(part.sets) + 1
+    def _coefficients(self, part: Part) -> Values:
+        """Computes the coefficients, each as one number or as one for each set of them.
+
+        It also writes the new scalar state, if that is on the device.
+        """
+        program, sets = part.program, max(part.coefficient_sets) + 1
         lowering = Lowering(self._builder, program.dtype, rows=sets, counter=self._counter)
 
         def as_value(vector: XlaOp, node: Node, *, varies: bool) -> Lowered:
@@ -173,24 +179,24 @@ class _Assembly:
             vector = self._slice(self._uploads, self._uploads_read, sets)
             values[node] = as_value(vector, node, varies=sets > 1)
             self._uploads_read += sets
-        for node, index in part.live:
+        for node, index in part.device_numbers:
             number = self._op("Reshape", self._inputs[index], sizes=[])
             values[node] = Lowered(lowering.cast(number, node.kind), ())
         columns = list(zip(*(member.scalars for member in part.members), strict=True))
         for node, refs in zip(program.scalars.values(), columns, strict=False):
             if results or node in part.phase.nodes:
                 vector = self._read(refs, stacked=True, dtype=lowering.dtype_of(node.kind))
-                values[node] = as_value(vector, node, varies=not part.counts_agree)
+                values[node] = as_value(vector, node, varies=not part.scalars_agree)
 
         lowering.run(schedule([*part.phase.coefficients, *results], values), values)
         each = Lowering(self._builder, program.dtype, rows=len(part.members))
         for node, refs in zip(results, columns, strict=False):
-            new = each.expand(self._for_members(values[node], part.sets), (), True)
+            new = each.expand(self._for_members(values[node], part.coefficient_sets), (), True)
             self._write(refs, new, stacked=True)
         return values
 
     def _stacks(self, part: Part) -> Iterator[range]:
-        """Runs of members whose state is whole packs, which are updated as one tensor."""
+        """Splits the members into runs. Those whose state fills packs are updated as one tensor."""
         start = 0
         while start < len(part.members):
             state = part.members[start].inputs[2:]
@@ -223,10 +229,10 @@ class _Assembly:
     def _update(self, part: Part, places: range, coefficients: Values) -> None:
         program, outputs = part.program, part.phase.outputs
         every_output = range(len(outputs))
-        if len(set(part.sets[places.start : places.stop])) > 2 and self._uploads:
-            part, places, coefficients = self._on_its_own(part, places, coefficients)
+        if len(set(part.coefficient_sets[places.start : places.stop])) > 2 and self._uploads:
+            part, places, coefficients = self._with_own_coefficients(part, places, coefficients)
         values = self._load(part, places, coefficients)
-        values = self._with_conditions_packed(part, values) if len(places) == 1 else values
+        values = self._with_conditions_as_bits(part, values) if len(places) == 1 else values
         is_long = math.prod(self._shape(part, places)) > self._blueprint.tuning.in_place_above
         if len(places) == 1 or not (is_long and _param_follows_state(program)):
             self._compute(part, places, values, every_output)
@@ -242,7 +248,7 @@ class _Assembly:
             self._compute(part, alone, own, every_output[:1])
 
     def _update_matrices(self, part: Part, coefficients: Values) -> None:
-        """Each matrix on its own, except from the first product to the last."""
+        """Stacks equal matrices for their products, and does the element-wise work one by one."""
         together, taken, given = _between_products(part.phase)
         shape = self._shape(part, range(1))
         size = max(1, self._blueprint.tuning.batched_elements // max(1, math.prod(shape)))
@@ -257,7 +263,7 @@ class _Assembly:
                 lowering = Lowering(
                     self._builder, part.program.dtype, shape, len(places), self._counter
                 )
-                sets = part.sets[places.start : places.stop]
+                sets = part.coefficient_sets[places.start : places.stop]
                 stacked = {
                     x: self._for_members(coefficients[x], sets) for x in part.phase.coefficients
                 }
@@ -271,8 +277,8 @@ class _Assembly:
             for own, values in zip(alone, each, strict=True):
                 self._compute(part, own, values, range(len(part.phase.outputs)))
 
-    def _with_conditions_packed(self, part: Part, values: Values) -> Values:
-        """The conditions of one parameter's kernel, read from the bits of one operand."""
+    def _with_conditions_as_bits(self, part: Part, values: Values) -> Values:
+        """Passes a kernel's conditions as the bits of one operand, if it would have too many."""
         op, builder, phase = self._op, self._builder, part.phase
         conditions = [node for node in phase.coefficients if node.kind is Kind.BOOL][:31]
         operands = len(phase.coefficients) + len(part.program.inputs)
@@ -295,20 +301,23 @@ class _Assembly:
             for node, bit in zip(conditions, bits, strict=True)
         }
 
-    def _on_its_own(
+    def _with_own_coefficients(
         self, part: Part, places: range, coefficients: Values
     ) -> tuple[Part, range, Values]:
-        """A stack with a table of its own coefficients.
+        """Copies a stack's coefficients into a table of its own, and numbers its members from 0.
 
-        Slices at different offsets would make all stacks' kernels differ, and compile one by one.
-        XLA does not fuse a division into the kernels, so the table is divided by a run-time 1.
+        If each stack sliced the common vector at its own offset, no two kernels would be equal,
+        and XLA would compile every one. Dividing the table by a 1 that is known only at run time
+        keeps XLA from fusing the copy, and with it the offsets, back into the kernels.
         """
         count, own = len(places), slice(places.start, places.stop)
         lowering = Lowering(self._builder, part.program.dtype, counter=self._counter)
         varying = [node for node in part.phase.coefficients if coefficients[node].stacked]
         if not varying:
             return part, places, coefficients
-        columns = [self._for_members(coefficients[node], part.sets[own]).op for node in varying]
+        columns = [
+            self._for_members(coefficients[node], part.coefficient_sets[own]).op for node in varying
+        ]
         table = self._op(
             "ConcatInDim", *(lowering.cast(x, Kind.FLOAT) for x in columns), dimension=0
         )
@@ -318,7 +327,7 @@ class _Assembly:
             node: Lowered(lowering.cast(self._slice(table, i * count, count), node.kind), (), True)
             for i, node in enumerate(varying)
         }
-        alone = part._replace(members=part.members[own], sets=tuple(range(count)))
+        alone = part._replace(members=part.members[own], coefficient_sets=tuple(range(count)))
         return alone, range(count), coefficients | sliced
 
     def _load(
@@ -339,13 +348,13 @@ class _Assembly:
                 )
                 loaded = load(self._builder, op, (dtype, (*lead, *shape)), part.program.dtype)
                 values[node] = Lowered(loaded.op, loaded.shape[len(lead) :], stacked)
-        sets = part.sets[places.start : places.stop]
+        sets = part.coefficient_sets[places.start : places.stop]
         for node in part.phase.coefficients:
             values[node] = self._for_members(coefficients[node], sets)
         return values
 
     def _for_members(self, value: Lowered, sets: Sequence[int]) -> Lowered:
-        """From one number for each set, one for each of these members, or one for them all."""
+        """Picks the members' sets out of a coefficient. Members of one set get a single number."""
         if not value.stacked:
             return value
         if len(set(sets)) == 1 or list(sets) == list(range(sets[0], sets[0] + len(sets))):
@@ -370,7 +379,7 @@ class _Assembly:
         return lowering
 
     def _compute(self, part: Part, places: range, values: Values, outputs: range) -> None:
-        """Adds to `values` what these of the update's outputs need, and writes them."""
+        """Computes and writes the chosen outputs of the update, and adds its work to `values`."""
         program, stacked = part.program, len(places) > 1
         lowering = self._run(part, places, values, [part.phase.outputs[i] for i in outputs])
         for index in outputs:
@@ -407,7 +416,7 @@ class _Assembly:
         dtype: torch.dtype | None = None,
         shape: tuple[int, ...] = (),
     ) -> XlaOp:
-        """Tensors of differing dtypes are converted to `dtype`."""
+        """One tensor or a stack of several, which is converted to `dtype` if theirs differ."""
         if stacked and self._is_whole_pack(refs):
             return self._inputs[refs[0].input]
         is_mixed = len({self._types[ref.input][0] for ref in refs}) > 1

@@ -1,5 +1,5 @@
-"""Packs: the state of several small parameters stacked in one XLA tensor, so that a step handles
-fewer. `optimizer.state` holds lasting views of the rows, and only they keep a pack alive.
+"""A pack stacks the state of several small parameters in one XLA tensor, so that a step handles
+fewer tensors. `optimizer.state` holds lasting views of the rows, and only they keep a pack alive.
 """
 
 import math
@@ -12,19 +12,20 @@ from torch import Tensor
 from xla_optim.compat import xla_runtime, xla_writes
 from xla_optim.compat.tensors import is_xla, storage_id
 
-_RECORD = "_xla_optim_pack"
+_INFO = "_xla_optim_pack"
 
 
 @dataclass(eq=False)
-class Record:
+class PackInfo:
     """What is known about a pack. It is an attribute of the stacked tensor.
 
-    A view that has been used holds a pending slice, which would be an output of the next graph.
-    So between uses each holds its stand-in, which also shows that nobody has touched it.
+    A row that has been used holds a pending slice, which would be an output of the next graph.
+    So each step puts a placeholder, its stand-in, back into the row's wrapper. Any use of the row
+    rebuilds it from the pack first, so a row that still holds its stand-in is untouched.
     """
 
     stand_ins: list[Tensor]
-    uniform_at: int | None = None
+    uniform_at: int | None = None  # The id that the pack had when its rows were known to be equal.
 
 
 class Row(NamedTuple):
@@ -41,7 +42,7 @@ class Packer:
         self._stand_ins: dict[object, list[Tensor]] = {}
 
     def pack(self, stacked: Tensor, *, uniform: bool = False) -> list[Tensor]:
-        """The rows of a CPU tensor, on the device."""
+        """Uploads a CPU tensor as a pack, and returns its rows."""
         stand_ins = self._stand_ins.setdefault((stacked.shape[1:], stacked.dtype), [])
         # A stand-in is never read. If it were, it should not pass for a value.
         poison = torch.full_like(stacked[0], math.nan if stacked.is_floating_point() else -1)
@@ -49,7 +50,7 @@ class Packer:
             [poison] * (len(stacked) - len(stand_ins)), self._device
         )
         pack = xla_runtime.upload(stacked, self._device)
-        setattr(pack, _RECORD, Record(stand_ins[: len(stacked)]))
+        setattr(pack, _INFO, PackInfo(stand_ins[: len(stacked)]))
         with xla_runtime.lazily():
             rows = [pack[place] for place in range(len(stacked))]
         xla_writes.commit_to_views(pack)
@@ -59,29 +60,30 @@ class Packer:
         return rows
 
 
-def record(pack: Tensor) -> Record:
-    found: Record = getattr(pack, _RECORD)
+def info(pack: Tensor) -> PackInfo:
+    found: PackInfo = getattr(pack, _INFO)
     return found
 
 
 def is_uniform(pack: Tensor) -> bool:
     """Whether all rows are known to be equal, without reading them. Every edit changes the id."""
-    return record(pack).uniform_at == xla_runtime.tensor_id(pack)
+    return info(pack).uniform_at == xla_runtime.tensor_id(pack)
 
 
 def set_uniform(pack: Tensor, uniform: bool) -> None:
-    record(pack).uniform_at = xla_runtime.tensor_id(pack) if uniform else None
+    info(pack).uniform_at = xla_runtime.tensor_id(pack) if uniform else None
 
 
 def row_of(entry: Any) -> Row | None:
     """The row that a state entry is, unless it is another tensor or has been reshaped."""
     pack = entry._base if type(entry) is Tensor and is_xla(entry) else None
-    if pack is None or not hasattr(pack, _RECORD) or storage_id(entry) != storage_id(pack):
+    if pack is None or not hasattr(pack, _INFO) or storage_id(entry) != storage_id(pack):
         return None
     held = xla_runtime.unwrap(entry)
-    for place, stand_in in enumerate(record(pack).stand_ins):
+    for place, stand_in in enumerate(info(pack).stand_ins):
         if held is stand_in:
             return Row(pack, place)
+    # The row has been used. Taking the same view of a numbered tensor shows which row it is.
     numbered = torch.arange(pack.numel(), dtype=torch.int32, device="cpu").view(pack.shape)
     picked = xla_writes.replay_view(entry, numbered)
     if entry.dtype is not pack.dtype or picked.shape != pack.shape[1:]:
@@ -91,7 +93,7 @@ def row_of(entry: Any) -> Row | None:
 
 
 def is_row(entry: Tensor) -> bool:
-    return hasattr(entry._base, _RECORD)
+    return hasattr(entry._base, _INFO)
 
 
 def compute_rows(entries: list[Tensor]) -> None:

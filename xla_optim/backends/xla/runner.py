@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,26 +48,25 @@ class XlaBackend(Backend):
         return [XlaRunner(some, step) for lists in shared.values() for some in lists]
 
 
-class _Share(NamedTuple):
-    """A batch's share of one phase, as far as it is the same on every step."""
+class _BatchPhase(NamedTuple):
+    """What stays the same from step to step about one phase of one batch."""
 
     batch: Batch
     phase: Phase
     host: HostStage
-    uploads: tuple[Node, ...]
     members: tuple[MemberRefs, ...]
-    live: tuple[Node, ...]
-    count_packs: tuple[int, ...] | None  # The packs of scalar state, if each is all of one.
+    host_numbers: tuple[Node, ...]  # The host computes these, and uploads them.
+    device_numbers: tuple[Node, ...]  # Options and global numbers that are tensors already.
+    # The inputs that hold its scalar state, or None unless each entry fills one pack exactly.
+    scalar_packs: tuple[int, ...] | None
 
 
-@dataclass
-class _Call:
-    """One phase for all batches."""
+class _JointPhase(NamedTuple):
+    """One phase of all batches, which becomes one IR node."""
 
-    shares: list[_Share]
-    used: list[int]  # The tensors that it reads.
-    writes: bool
-    computations: dict[object, Computation] = field(default_factory=dict)
+    parts: list[_BatchPhase]
+    inputs: list[int]  # The numbers of the tensors that it reads.
+    computations: dict[object, Computation]
 
 
 class _Bound(NamedTuple):
@@ -79,10 +77,17 @@ class _Bound(NamedTuple):
     used_rows: list[tuple[Tensor, Tensor]]  # Rows of packs that need their stand-ins back.
 
 
-class _Prepared(NamedTuple):
-    values: list[Values]
-    layout: tuple[tuple[bool, bool], ...]  # By batch: whether counts agree on host and device.
-    vector: Tensor
+class _Agreement(NamedTuple):
+    """Which of a batch's parameters have equal scalar state, and so can share coefficients."""
+
+    on_device: bool  # The scalar state on the device is the same for all of them.
+    within_groups: bool  # So is that on the host, for those of each group.
+
+
+class _Recorded(NamedTuple):
+    results: list[Tensor]
+    host_values: list[Values]  # By batch.
+    agreements: list[_Agreement]  # By batch.
 
 
 class XlaRunner(Runner[_Bound]):
@@ -104,13 +109,13 @@ class XlaRunner(Runner[_Bound]):
         operands = {batch: step.operands(batch) for batch in batches}
         self._layout = state.StateLayout(self._entries(operands), len(members))
         self._first_grad = len(members) + len(self._layout.writer.addresses)
-        refs = self._lay_out(batches)
-        self._update = self._call(operands, [(b, b.program.expanded.update) for b in batches], refs)
+        refs = self._member_refs(batches)
+        self._update = self._join(operands, [(b, b.program.expanded.update) for b in batches], refs)
         measured: dict[int, list[tuple[Batch, Phase]]] = defaultdict(list)
         for batch in batches:
             for depth, phase in batch.program.expanded.measures.items():
                 measured[depth] += [] if batch.is_repeat else [(batch, phase)]
-        self._measures = {d: self._call(operands, own, refs) for d, own in measured.items() if own}
+        self._measures = {d: self._join(operands, own, refs) for d, own in measured.items() if own}
         self._writer = xla_writes.ParamWriter(self.params)
         self._grad_dtypes = [step.grads[position].dtype for position in self._positions]
         self._storages = {*self._writer.addresses, *self._layout.writer.addresses}
@@ -123,112 +128,107 @@ class XlaRunner(Runner[_Bound]):
         if (
             found is None
             or [grad.dtype for grad in grads] != self._grad_dtypes
-            or not all(share.host.fits(operands[share.batch]) for share in self._update.shares)
+            or not all(part.host.fits(operands[part.batch]) for part in self._update.parts)
             or not self._writer.fits(self.params)
         ):
             return None
-        return _Bound(operands, [*self.params, *found[0], *grads], found[1])
+        return _Bound(operands, [*self.params, *found.tensors, *grads], found.used_rows)
 
     def measure(self, bound: _Bound, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
-        call = self._measures.get(depth)
-        if call is None:
+        joint = self._measures.get(depth)
+        if joint is None:
             return []
-        totals = dict.fromkeys(total for share in call.shares for total in share.phase.totals)
-        prepared = self._prepare(bound, global_numbers, call)
-        return list(zip(totals, self._record(bound, global_numbers, call, prepared), strict=True))
+        totals = dict.fromkeys(total for part in joint.parts for total in part.phase.totals)
+        return list(zip(totals, self._record(joint, bound, global_numbers).results, strict=True))
 
     def update(self, bound: _Bound, global_numbers: GlobalNumbers) -> None:
-        prepared = self._prepare(bound, global_numbers, self._update)
-        results = self._record(bound, global_numbers, self._update, prepared)
-        commit_whole(lambda: self._commit(bound, prepared, results))
+        recorded = self._record(self._update, bound, global_numbers)
+        commit_whole(lambda: self._commit(bound, recorded))
 
-    def _commit(self, bound: _Bound, prepared: _Prepared, results: list[Tensor]) -> None:
-        tensors = bound.tensors
-        count, end = len(self.params), self._first_grad
-        self._writer.write(self.params, results[:count])
-        self._layout.writer.write(tensors[count:end], results[count:end])
+    def _record(self, joint: _JointPhase, bound: _Bound, numbers: GlobalNumbers) -> _Recorded:
+        """Computes the host's numbers and adds the IR node. It changes no tensor."""
+        host_values, agreements, extra = [], [], []
+        uploads: list[float] = []
+        for part in joint.parts:
+            operands = bound.operands[part.batch]
+            values = part.host.evaluate(operands, numbers)
+            agreement = _agreement(part, values, bound.tensors)
+            by_group = agreement.within_groups
+            chosen = part.host.first_of_each_group if by_group else range(len(part.members))
+            for value in map(values.__getitem__, part.host_numbers):
+                uploads += value[chosen].tolist() if value.ndim else [float(value)] * len(chosen)
+            for node in part.device_numbers:
+                extra.append(self._on_device(device_number(node, part.batch, operands, numbers)))
+            host_values.append(values)
+            agreements.append(agreement)
+        key = (*agreements, *[(number.dtype, number.shape) for number in extra])
+        if uploads:
+            extra.append(self._upload(uploads))
+        if key not in joint.computations:
+            blueprint = self._blueprint(joint, agreements, bound.tensors, extra)
+            joint.computations[key] = computation.computation(blueprint)
+        built = joint.computations[key]
+        if joint is self._update:
+            results = xla_writes.record("xla::optimizer_step", built, bound.tensors + extra)
+        else:
+            inputs = [*map(bound.tensors.__getitem__, joint.inputs), *extra]
+            results = xla_runtime.call("xla::step_measure", built, inputs[::-1])
+        return _Recorded(results, host_values, agreements)
+
+    def _commit(self, bound: _Bound, recorded: _Recorded) -> None:
+        tensors, (results, host_values, agreements) = bound.tensors, recorded
+        first_state, first_grad = len(self.params), self._first_grad
+        self._writer.write(self.params, results[:first_state])
+        self._layout.writer.write(tensors[first_state:first_grad], results[first_state:first_grad])
         if self._writes_grads:
-            xla_writes.replace(tensors[end:], results[end:])
-        for share, values, (_, agree) in zip(
-            self._update.shares, prepared.values, prepared.layout, strict=True
-        ):
-            share.host.commit(bound.operands[share.batch], values)
-            for index in share.count_packs or ():
-                # Numbers of different groups may have gone into the scalars.
-                packs.set_uniform(tensors[index], agree and not share.host.scalars_vary_by_group)
+            xla_writes.replace(tensors[first_grad:], results[first_grad:])
+        for part, values, agreed in zip(self._update.parts, host_values, agreements, strict=True):
+            part.host.commit(bound.operands[part.batch], values)
+            # Scalars that were equal stay so, unless they take in each group's own options.
+            is_uniform = agreed.on_device and not part.host.scalars_vary_by_group
+            for index in part.scalar_packs or ():
+                packs.set_uniform(tensors[index], is_uniform)
         for row, stand_in in bound.used_rows:
             xla_writes.set_bare_tensor(row, stand_in)
 
-    def _prepare(self, bound: _Bound, global_numbers: GlobalNumbers, call: _Call) -> _Prepared:
-        tensors = bound.tensors
-        results, layout = [], []
-        uploads: list[float] = []
-        for share in call.shares:
-            values = share.host.evaluate(bound.operands[share.batch], global_numbers)
-            count_packs = share.count_packs
-            on_device = len(share.members) == 1 or (
-                count_packs is not None and all(packs.is_uniform(tensors[i]) for i in count_packs)
-            )
-            by_group = on_device and share.host.agrees_within_groups(values)
-            results.append(values)
-            layout.append((by_group, on_device))
-            chosen = share.host.first_of_each_group if by_group else range(len(share.members))
-            for value in map(values.__getitem__, share.uploads):
-                uploads += value[chosen].tolist() if value.ndim else [value] * len(chosen)
-        # One vector: torch_xla would make constants of 0 and 1, and merge equal scalars.
-        vector = torch.from_numpy(np.array([*uploads, 1.0] if uploads else [], dtype=self._dtype))
+    def _upload(self, numbers: list[float]) -> Tensor:
+        """As separate scalars, torch_xla would merge equal ones and make constants of 0 and 1."""
+        vector = torch.from_numpy(np.array([*numbers, 1.0], dtype=self._dtype))
         vector = vector.view(torch.int32) if xla_runtime.narrows_float32() else vector
-        return _Prepared(results, tuple(layout), vector)
-
-    def _record(
-        self, bound: _Bound, global_numbers: GlobalNumbers, call: _Call, prepared: _Prepared
-    ) -> list[Tensor]:
-        tensors = bound.tensors
-        extra = [
-            self._here(
-                device_number(node, share.batch, bound.operands[share.batch], global_numbers)
-            )
-            for share in call.shares
-            for node in share.live
-        ]
-        key = (prepared.layout, *[(number.dtype, number.shape) for number in extra])
-        if len(prepared.vector):
-            extra.append(xla_runtime.upload(prepared.vector, self._device))
-        if key not in call.computations:
-            blueprint = self._blueprint(call, prepared, tensors, extra)
-            call.computations[key] = computation.computation(blueprint)
-        if call.writes:
-            return xla_writes.record("xla::optimizer_step", call.computations[key], tensors + extra)
-        inputs = [*map(tensors.__getitem__, call.used), *extra]
-        return xla_runtime.call("xla::step_measure", call.computations[key], inputs[::-1])
+        return xla_runtime.upload(vector, self._device)
 
     def _blueprint(
-        self, call: _Call, prepared: _Prepared, tensors: list[Tensor], extra: list[Tensor]
+        self,
+        joint: _JointPhase,
+        agreements: list[_Agreement],
+        tensors: list[Tensor],
+        extra: list[Tensor],
     ) -> Blueprint:
         types = list(map(xla_runtime.device_type, [*tensors, *extra]))
-        used = (*call.used, *range(len(tensors), len(types)))
-        types += [] if len(prepared.vector) else [(torch.float32, (0,))]
-        places, parts = itertools.count(len(tensors)), []
-        for share, (by_group, agree) in zip(call.shares, prepared.layout, strict=True):
-            sets = share.host.group_places.tolist() if by_group else range(len(share.members))
-            live = tuple((node, next(places)) for node in share.live)
-            program = share.batch.program.expanded
-            parts.append(Part(program, share.phase, share.members, live, tuple(sets), agree))
+        passed = (*joint.inputs, *range(len(tensors), len(types)))
+        if not any(part.host_numbers for part in joint.parts):
+            types.append((torch.float32, (0,)))
+        extra_inputs, parts = itertools.count(len(tensors)), []
+        for part, (on_device, by_group) in zip(joint.parts, agreements, strict=True):
+            sets = part.host.group_places.tolist() if by_group else range(len(part.members))
+            numbers = tuple((node, next(extra_inputs)) for node in part.device_numbers)
+            program = part.batch.program.expanded
+            parts.append(Part(program, part.phase, part.members, numbers, tuple(sets), on_device))
         written = len(tensors) if self._writes_grads else self._first_grad
-        return Blueprint(
-            tuple(types), used, written if call.writes else 0, tuple(parts), tuning.current()
-        )
+        written = written if joint is self._update else 0
+        return Blueprint(tuple(types), passed, written, tuple(parts), tuning.current())
 
     def _entries(self, operands: dict[Batch, Operands]) -> list[Tensor]:
         columns = [operands[batch].state[key] for batch, key in self._columns]
         return list(itertools.chain.from_iterable(columns))
 
-    def _here(self, number: Tensor) -> Tensor:
+    def _on_device(self, number: Tensor) -> Tensor:
         if number.is_cpu:
             return xla_runtime.upload(number, self._device)
         return number if number.device == self._device else number.to(self._device)
 
-    def _lay_out(self, batches: list[Batch]) -> dict[Batch, tuple[MemberRefs, ...]]:
+    def _member_refs(self, batches: list[Batch]) -> dict[Batch, tuple[MemberRefs, ...]]:
+        """Where each member's parameter, gradient and state are among the numbered tensors."""
         input_of = {id(param): index for index, param in enumerate(self.params)}
         remaining, refs = iter(self._layout.refs), {}
         for batch in batches:
@@ -244,39 +244,46 @@ class XlaRunner(Runner[_Bound]):
             refs[batch] = tuple(members)
         return refs
 
-    def _call(
+    def _join(
         self,
         operands: dict[Batch, Operands],
         phases: list[tuple[Batch, Phase]],
         refs: dict[Batch, tuple[MemberRefs, ...]],
-    ) -> _Call:
-        writes, shares = not phases[0][1].totals, []
-        used: set[int] = set()
+    ) -> _JointPhase:
+        updates, parts = not phases[0][1].totals, []
+        inputs = set(range(self._first_grad + len(self.params)) if updates else ())
         for batch, phase in phases:
             program, members = batch.program.expanded, refs[batch]
-            results, uploads = scalar_nodes(program, phase)
+            results, from_host = scalar_nodes(program, phase)
             read = schedule([*phase.outputs, *results])
-            live = [n for n in read if n.op in (Op.NUMBER, Op.GLOBAL) and n.level is Level.DEVICE]
-            host = HostStage(batch, program, operands[batch], uploads, updates=writes)
-            count_packs = self._count_packs(members)
-            shares.append(_Share(batch, phase, host, uploads, members, tuple(live), count_packs))
+            on_device = tuple(
+                x for x in read if x.op in (Op.NUMBER, Op.GLOBAL) and x.level is Level.DEVICE
+            )
+            host = HostStage(batch, program, operands[batch], from_host, updates=updates)
+            own_packs = self._scalar_packs(members)
+            parts.append(_BatchPhase(batch, phase, host, members, from_host, on_device, own_packs))
             is_read = [node in read for node in (*program.inputs, *program.scalars.values())]
             for member in members:
                 own = itertools.compress((*member.inputs, *member.scalars), is_read)
-                used.update(ref.input for ref in own)
-        everything = range(self._first_grad + len(self.params))
-        return _Call(shares, list(everything) if writes else sorted(used), writes)
+                inputs.update(ref.input for ref in own)
+        return _JointPhase(parts, sorted(inputs), {})
 
-    def _count_packs(self, members: tuple[MemberRefs, ...]) -> tuple[int, ...] | None:
+    def _scalar_packs(self, members: tuple[MemberRefs, ...]) -> tuple[int, ...] | None:
         found = []
         for column in zip(*(member.scalars for member in members), strict=True):
-            first = column[0].input
-            if {x.input for x in column} != {first} or self._layout.rows_in_pack.get(first) != len(
-                column
-            ):
+            pack, *others = {ref.input for ref in column}
+            if others or self._layout.rows_in_pack.get(pack) != len(column):
                 return None
-            found.append(first)
+            found.append(pack)
         return tuple(found)
+
+
+def _agreement(part: _BatchPhase, values: Values, tensors: list[Tensor]) -> _Agreement:
+    on_device = len(part.members) == 1 or (
+        part.scalar_packs is not None
+        and all(packs.is_uniform(tensors[index]) for index in part.scalar_packs)
+    )
+    return _Agreement(on_device, on_device and part.host.agrees_within_groups(values))
 
 
 def _keys_on_device(batch: Batch) -> list[str]:

@@ -22,7 +22,7 @@ def may_pack(batch: Batch, param: Tensor) -> bool:
 
 
 def pack_new_state(batch: Batch, members: Sequence[Member]) -> None:
-    """Packs the drafts of which a step could use none. The others stay as they are."""
+    """Packs small parameters' state, unless some of it is on the device and usable already."""
     keys, packer = list(batch.program.tensors), packs.Packer(batch.device)
     small: dict[tuple[int, ...], list[Member]] = defaultdict(list)
     for member in members:
@@ -42,7 +42,7 @@ def pack_new_state(batch: Batch, members: Sequence[Member]) -> None:
 
 
 def upload_scalars(batch: Batch, column: Tensor) -> list[Tensor]:
-    """One scalar of several members, as device tensors."""
+    """Puts one scalar state entry of several members on the device, in a pack if possible."""
     if not _can_pack(batch, scalars=True):
         return [xla_runtime.upload(number, batch.device) for number in column.unbind()]
     uniform = bool((column == column[0]).all())
@@ -50,7 +50,10 @@ def upload_scalars(batch: Batch, column: Tensor) -> list[Tensor]:
 
 
 def _can_pack(batch: Batch, *, scalars: bool = False) -> bool:
-    """Rows are views, which need functionalization. Under SPMD any parameter may become sharded."""
+    """Rows are views, so they need functionalization.
+
+    Under SPMD only scalars are packed, because any parameter may be sharded later.
+    """
     is_ours = batch.backend == "xla"
     has_views = xla_runtime.is_functional(batch.members[0].param)
     return is_ours and has_views and (scalars or not spmd.is_on())
@@ -82,7 +85,7 @@ class StateLayout:
         self._is_whole = [row is None for row in found]
         self._row_addresses = [storage_id(row.pack) for row in rows]
         self._places = [row.place for row in rows]
-        self._stand_ins = [packs.record(row.pack).stand_ins[row.place] for row in rows]
+        self._stand_ins = [packs.info(row.pack).stand_ins[row.place] for row in rows]
         # For each pack, the number of a row that leads to it.
         self._row_of_pack = {address: number for number, address in enumerate(self._row_addresses)}
         own_packs = [rows[number].pack for number in self._row_of_pack.values()]

@@ -8,7 +8,7 @@ from xla_optim.compat import spmd, xla_runtime
 
 # Packing trades a device copy for host time, which only pays for small tensors.
 PACKED_ELEMENTS = 2**14
-# Up to here, as for biases and norms, the copy costs next to nothing.
+# For tensors up to this size, such as biases and norms, that copy costs next to nothing.
 SHORT_ROW_ELEMENTS = 2**10
 
 
@@ -23,6 +23,7 @@ def rows_per_pack(shape: Sequence[int]) -> int:
 class Tuning(NamedTuple):
     # A packed parameter above this size is updated where it lies, by a kernel of its own.
     in_place_above: float = SHORT_ROW_ELEMENTS
+    # Whether rows are flattened before they are concatenated into a stack.
     joins_flat: bool = False
     # Whether a norm is summed in float64, where that is cheaper than a second, scaled sum.
     sums_wide: bool = False
@@ -35,9 +36,9 @@ class Tuning(NamedTuple):
 
 
 _BY_HARDWARE = {
-    # From 13 operands on, the compiler streams through a window a tenth the size.
+    # From 13 operands on, a TPU kernel streams its data through a window a tenth the size.
     "TPU": Tuning(most_operands=12),
-    # It merges such kernels into one launch, but not the slices of a stack.
+    # XLA:GPU merges small in-place kernels into one launch, but not the slices of a stack.
     "CUDA": Tuning(in_place_above=0),
     # LLVM unrolls a concatenation of matrices with short rows, and takes seconds for each.
     "CPU": Tuning(joins_flat=True, sums_wide=True, has_mixed_products=False),
@@ -46,7 +47,7 @@ _BY_HARDWARE = {
 
 def current() -> Tuning:
     tuning = _BY_HARDWARE.get(xla_runtime.hardware(), Tuning())
-    if xla_runtime.narrows_float32():  # Then float64 is narrowed too.
+    if xla_runtime.narrows_float32():  # XLA_USE_BF16 narrows float64 too.
         tuning = tuning._replace(sums_wide=False)
     # Matrices that are sharded differently would have to be moved together.
     return tuning._replace(batched_elements=0) if spmd.is_on() else tuning

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import xla_optim
-from xla_optim.compat import xla_runtime
+from xla_optim.compat import xla_runtime, xla_writes
 from xla_optim.compat.tensors import storage_id
 
 from support import cases
@@ -232,6 +232,44 @@ def test_views_made_and_edited_in_the_middle_of_a_run(origin):
         train(optimizer, 3, start=10)
         results.append([seen, old.cpu(), new_view.cpu(), param.detach().cpu()])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("origin", ["ours", "detached", "slice of a buffer", "transposed later"])
+def test_unpacked_state_with_views_and_edits_in_the_middle_of_a_run(origin):
+    results = []
+    for kind, device in ((xla_optim.SGD, "xla"), (torch.optim.SGD, "cpu")):
+        (param,) = make_params([(4, 4)], device)
+        optimizer, buffer = kind([param], lr=0.1, momentum=0.9), torch.ones(6, 4).to(device)
+        state = train(optimizer, 1).state[param]
+        if origin == "detached":
+            state["momentum_buffer"] = torch.ones(4, 4).to(device).detach()
+        elif origin == "slice of a buffer":
+            state["momentum_buffer"] = buffer[1:5]
+        momentum = train(optimizer, 3, start=1).state[param]["momentum_buffer"]
+        if origin == "transposed later":
+            momentum.t_()
+        train(optimizer, 3, start=4)
+        momentum[1].mul_(2)  # A view that is gone by the next step.
+        train(optimizer, 3, start=7)
+        held, old, copy = momentum[2], momentum.data, momentum * 1
+        train(optimizer, 3, start=10)
+        seen = held.cpu().clone()
+        momentum.data = torch.ones(4, 4).to(device)
+        train(optimizer, 3, start=13)
+        results.append([x.detach().cpu() for x in (seen, old, copy, buffer, momentum[0], param)])
+    torch.testing.assert_close(*results)
+
+
+def test_steady_steps_swap_the_state_under_its_wrappers_and_compile_nothing(monkeypatch):
+    optimizer = train(xla_optim.AdamW(make_params([LARGE, (3, next(_sizes))], "xla")), 1)
+    slow_writes = []
+    monkeypatch.setattr(xla_writes, "replace", lambda *args: slow_writes.append(args))
+    entries = [x for state in optimizer.state.values() for x in state.values() if x.is_xla]
+    ids = list(map(xla_runtime.tensor_id, entries))
+    with xla_counts() as counts:
+        train(optimizer, 3, start=1)
+    assert (slow_writes, counts.compiles, counts.executions) == ([], 0, 3)
+    assert min(map(xla_runtime.tensor_id, entries)) > max(ids)
 
 
 def test_a_copy_of_a_parameter_does_not_follow_it():

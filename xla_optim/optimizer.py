@@ -351,7 +351,7 @@ def _update(optimizer: Optimizer, found_inf: Tensor | None, *, compiling: bool) 
         family.before_step()
     stepper = _stepper(optimizer)
     bound = stepper.bind(groups_of(optimizer), optimizer.state, global_numbers, compiling=compiling)
-    outcome = stepper.run(bound, global_numbers)
+    outcome = stepper.run(bound)
     for index, key, value in outcome.group_updates:
         optimizer.param_groups[index][key] = value
     return outcome.deferred

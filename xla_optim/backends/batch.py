@@ -105,6 +105,7 @@ class Step(NamedTuple):
     grads: Sequence[Any]  # By `Member.position`, with None for a parameter that has none.
     states: Sequence[Any]  # Likewise.
     numbers: Sequence[Sequence[Number]]  # The values of the options, by `Member.group`.
+    given: GlobalNumbers  # What the caller supplies: a scaler's `found_inf` and `grad_scale`.
 
     def operands(self, batch: Batch) -> Operands:
         states = list(map(self.states.__getitem__, batch.positions))

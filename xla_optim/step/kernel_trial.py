@@ -112,7 +112,7 @@ class _Sample:
         state: dict[Tensor, dict[str, Tensor]] = {param: {} for param in params}
         store([self._batch], [Settings(program.structure, numbers, {})], state, for_step=True)
         grads = [torch.empty_like(param, dtype=like.traits.grad_dtype) for param in params]
-        self._step = Step(grads, list(state.values()), [numbers])
+        self._step = Step(grads, list(state.values()), [numbers], {})
         (self._runner,) = BACKENDS[backend].runners([self._batch], self._step, compiling=False)
 
     def step(self) -> dict[tuple[str, int], Tensor]:

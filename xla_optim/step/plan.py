@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +80,7 @@ class Plan:
         try:
             if (numbers := self.group_scalars.bind(groups, step.numbers)) is None:
                 return None
-            step = Step(step.grads, step.states, numbers)
+            step = Step(step.grads, step.states, numbers, step.given)
             shares = tuple([runner.bind(step) for runner in self.runners])
         except (KeyError, TypeError, ValueError, AttributeError, RuntimeError):
             return None  # An entry is gone, or is no ordinary tensor. Planning will say which.
@@ -93,9 +93,10 @@ class Plan:
     def launching(self) -> contextlib.AbstractContextManager[None]:
         return self._platform.launching(self.device, compiling=self._compiling)
 
-    def run(self, bound: BoundStep, given: Mapping[str, Tensor]) -> Outcome:
+    def run(self, bound: BoundStep, counters: GlobalNumbers) -> Outcome:
         """Measures the totals, and then updates."""
-        numbers, deferred = {name: self._here(tensor) for name, tensor in given.items()}, []
+        numbers = {name: self._here(x) for name, x in {**bound.step.given, **counters}.items()}
+        deferred = []
         with torch.no_grad():
             for depth in self._depths:
                 numbers.update(self._totals(bound, numbers, depth))

@@ -61,34 +61,10 @@ class Stepper:
             raise RuntimeError("The groups of a combined optimizer cannot be added or removed")
         return self.group_recipes or [self.recipe] * len(groups)
 
-    def run(self, bound: BoundStep, given: Mapping[str, Tensor]) -> Outcome:
-        plan, counters = bound.plan, self.shared.counters
-        if plan.is_captured():
-            self._graphs.check(self.recipe.owner, plan, counters)
-        with plan.launching():
-            old = {name: self.shared.counter(name, plan.device) for name in plan.counters}
-            outcome = plan.run(bound, {**given, **old})
-            for name, count in old.items():
-                counters[name] = platform_of(plan.device).overwrite(count, outcome.reports[name])
-            self.reports = outcome.reports
-            self._steps += 1
-            if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
-                counts.widen_on_device(plan.batches, bound.step)
-        if plan.is_captured():
-            self._graphs.keep(bound.step, plan, outcome)
-        return outcome
-
-    def _read_params(self, groups: Groups) -> list[Tensor]:
-        # `map` and `chain` loop in C, which is a measurable part of the step.
-        params = list(itertools.chain.from_iterable([group["params"] for group in groups]))
-        if len(params) != len(self._params) or any(map(operator.is_not, params, self._params)):
-            self._plans, self._params = [], params
-        return params
-
     def bind(
         self, groups: Groups, state: States, given: Mapping[str, Tensor], *, compiling: bool
     ) -> BoundStep:
-        """Checks everything, and finds or makes the plan that fits."""
+        """Reads the optimizer into a step, and finds or makes the plan that fits it."""
         for name, tensor in given.items():
             if not (isinstance(tensor, Tensor) and tensor.numel() == 1):
                 raise ValueError(f"{name} must be a tensor with one element, not {tensor!r}")
@@ -98,7 +74,7 @@ class Stepper:
             raise RuntimeError("step() inside averaged() would train the average")
         read = self.read(groups)
         grads, numbers = list(map(_grad_of, params)), [own.numbers for own in read]
-        step = Step(grads, list(map(state.get, params)), numbers)
+        step = Step(grads, list(map(state.get, params)), numbers, given)
         signature = (list(map(type, grads)), _structure(groups, read), tuple(given), compiling)
         plan = next((plan for planned_for, plan in self._plans if planned_for == signature), None)
         others = [item for item in self._plans if item[1] is not plan]
@@ -107,9 +83,27 @@ class Stepper:
             bound = plan.bind(step, groups) if plan else None
         if bound is None:
             self._plans = others
-            bound = self._plan(groups, state, step, read, frozenset(given), compiling)
+            bound = self._plan(groups, state, step, read, compiling)
         self._plans = [(signature, bound.plan), *others[: KEPT_PLANS - 1]]
         return bound
+
+    def run(self, bound: BoundStep) -> Outcome:
+        """Takes the step. It decides nothing, and advances the optimizer's own counters."""
+        plan, counters = bound.plan, self.shared.counters
+        if plan.is_captured():
+            self._graphs.check(self.recipe.owner, plan, counters)
+        with plan.launching():
+            old = {name: self.shared.counter(name, plan.device) for name in plan.counters}
+            outcome = plan.run(bound, old)
+            for name, count in old.items():
+                counters[name] = platform_of(plan.device).overwrite(count, outcome.reports[name])
+            self.reports = outcome.reports
+            self._steps += 1
+            if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
+                counts.widen_on_device(plan.batches, bound.step)
+        if plan.is_captured():
+            self._graphs.keep(bound.step, plan, outcome)
+        return outcome
 
     def read(self, groups: Groups) -> list[Settings]:
         return self._reader.read(groups, self.recipes(groups), self.shared.switches)
@@ -145,13 +139,19 @@ class Stepper:
             batch.backend, batch.reason = choice.choose(batch, compiling=False)
         return batches
 
+    def _read_params(self, groups: Groups) -> list[Tensor]:
+        # `map` and `chain` loop in C, which is a measurable part of the step.
+        params = list(itertools.chain.from_iterable([group["params"] for group in groups]))
+        if len(params) != len(self._params) or any(map(operator.is_not, params, self._params)):
+            self._plans, self._params = [], params
+        return params
+
     def _plan(
         self,
         groups: Groups,
         state: States,
         step: Step,
         read: Sequence[Settings],
-        given: frozenset[str],
         compiling: bool,
     ) -> BoundStep:
         """Checks everything, only then completes the state, and binds the step to a new plan."""
@@ -164,7 +164,7 @@ class Stepper:
             if advice := platform.advice(owner, self._params, grads):
                 self.recipe.warn_once(advice)
         chosen = [(e, grads[e.position]) for e in entries(groups) if grads[e.position] is not None]
-        batcher = Batcher(recipes, groups, read, chosen, given)
+        batcher = Batcher(recipes, groups, read, chosen, frozenset(step.given))
         rounds = batcher.rounds(state)
         batches = list(itertools.chain.from_iterable(rounds))
         for batch in batches:

@@ -11,7 +11,7 @@ from xla_optim.ir import settings
 from xla_optim.step import stepper
 
 from support import cases
-from support.training import assert_same, make_params, train, xla_counts
+from support.training import assert_same, make_params, to_device, train, xla_counts
 
 
 def layerwise(kind, shapes, device, **options):
@@ -47,6 +47,21 @@ def test_scalar_state_may_follow_each_groups_numbers(device):
     train(equal, 1).param_groups[1]["lr"] = 0.5
     etas = [state["eta"].item() for state in train(equal, 2).state.values()]
     assert etas == pytest.approx([0.01, 0.5], rel=1e-3)
+
+
+@pytest.mark.parametrize("late", [(), (1,)], ids=["together", "late"])
+def test_groups_whose_rates_are_tensors_share_a_batch(device, late):
+    def build(kind, device, wrap, **options):
+        params = make_params([(3, 2)] * 5, device)
+        groups = [{"params": params[i : i + 2], "lr": wrap(0.01 * (i + 1))} for i in (0, 2, 4)]
+        return train(kind(groups, **options), 3, missing=lambda step: () if step else late)
+
+    def as_tensor(lr):
+        return to_device(torch.tensor(lr), device)
+
+    ours = build(xla_optim.AdamW, device, as_tensor)
+    assert_same(ours, build(torch.optim.AdamW, "cpu", float))
+    assert len(plan_of(ours).batches) == 1
 
 
 def test_a_thousand_groups(device):

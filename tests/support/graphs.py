@@ -49,7 +49,8 @@ def captured(optimizer, stand_in=StandInGraph):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             optimizer.step()
         return graph
-    written = [x.detach() for x in tree_leaves([params_of(optimizer), [*optimizer.state.values()]])]
+    held = tree_leaves([optimizer.param_groups, [*optimizer.state.values()]])
+    written = [x.detach() for x in held if torch.is_tensor(x)]
     before = [x.clone() for x in written]
     with (
         mock.patch.object(Platform, "is_capturing", lambda *_: True),

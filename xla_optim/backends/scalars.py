@@ -7,7 +7,7 @@ import ctypes
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -169,8 +169,11 @@ class ScalarStage:
             for node in self._from_host
         }
         for node in self._numbers:
-            number = device_number(node, self._batch, operands, global_numbers)
-            local[node] = number.reshape(()).to(device, interpreter.torch_dtype(node.kind, dtype))
+            kind = interpreter.torch_dtype(node.kind, dtype)
+            found = device_numbers(node, self._batch, operands, global_numbers)
+            first, *others = each = [number.reshape(()).to(device, kind) for number in found]
+            places = self._host.group_places
+            local[node] = torch.stack([each[place] for place in places]) if others else first
         for key, node in self._columns.items():
             stored = torch.stack(_without_axes(operands.state[key]))
             local[node] = stored.to(interpreter.torch_dtype(node.kind, dtype))
@@ -217,13 +220,13 @@ class ScalarStage:
         return torch.from_numpy(table).to(dtype).to(device, non_blocking=True)
 
 
-def device_number(
+def device_numbers(
     node: Node, batch: Batch, operands: Operands, global_numbers: GlobalNumbers
-) -> Tensor:
-    """A global number, or an option that is a tensor. A batch with such options has one group."""
+) -> list[Any]:
+    """The tensor for a global number, or each group's for an option or a group's state."""
     if node.op is Op.GLOBAL:
-        return global_numbers[node.attr]
-    return cast(Tensor, operands.numbers[batch.groups[0]][node.attr])
+        return [global_numbers[node.attr]]
+    return [operands.numbers[group][node.attr] for group in batch.groups]
 
 
 def _without_axes(entries: list[Tensor]) -> list[Tensor]:

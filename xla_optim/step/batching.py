@@ -32,7 +32,7 @@ class Batcher:
         chosen: Sequence[tuple[Entry, Tensor | None]],
         given: frozenset[str] = frozenset(),
     ) -> None:
-        self._recipes, self._groups, self._read, self._chosen = recipes, groups, read, chosen
+        self._recipes, self._groups, self._chosen = recipes, groups, chosen
         self.device = lead_device(
             {entry.param.device for entry, _ in chosen} or {torch.device("cpu")}
         )
@@ -76,13 +76,8 @@ class Batcher:
             traits = Traits.of(program, param, grad, [member.draft.get(key) for key in dtypes])
             is_repeat = id(param) in seen
             seen.add(id(param))
-            # Numbers on a device cannot be gathered on the host, so their group stays alone.
-            numbers = self._read[member.group].numbers
-            on_device = any(x.level is Level.DEVICE for x in program.group_scalars.values())
-            alone = member.group if on_device or any(map(torch.is_tensor, numbers)) else None
             key = (
                 turn,
-                alone,
                 program,
                 param.device,
                 param.dtype,

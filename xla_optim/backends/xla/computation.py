@@ -40,8 +40,8 @@ class Part(NamedTuple):
     program: Program
     phase: Phase
     members: tuple[MemberRefs, ...]
-    # The options and global numbers that are device tensors, each with its input.
-    device_numbers: tuple[tuple[Node, int], ...]
+    # The options and global numbers that are device tensors, each with one input or one per set.
+    device_numbers: tuple[tuple[Node, tuple[int, ...]], ...]
     # For each member, the number of the set of coefficients that it takes. Members share a set
     # by their group, and never because values happen to be equal, which would cost compiles.
     coefficient_sets: tuple[int, ...]
@@ -179,9 +179,12 @@ class _Assembly:
             vector = self._slice(self._uploads, self._uploads_read, sets)
             values[node] = as_value(vector, node, varies=sets > 1)
             self._uploads_read += sets
-        for node, index in part.device_numbers:
-            number = self._op("Reshape", self._inputs[index], sizes=[])
-            values[node] = Lowered(lowering.cast(number, node.kind), ())
+        for node, indices in part.device_numbers:
+            sizes = [1] if indices[1:] else []
+            numbers = [self._op("Reshape", self._inputs[index], sizes=sizes) for index in indices]
+            numbers = [lowering.cast(number, node.kind) for number in numbers]
+            joined = self._op("ConcatInDim", *numbers, dimension=0) if sizes else numbers[0]
+            values[node] = Lowered(joined, (), bool(sizes))
         columns = list(zip(*(member.scalars for member in part.members), strict=True))
         for node, refs in zip(program.scalars.values(), columns, strict=False):
             if results or node in part.phase.nodes:

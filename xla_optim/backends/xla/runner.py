@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch, GlobalNumbers, Member, Operands, Step
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner, commit_whole
-from xla_optim.backends.scalars import HostStage, Values, device_number
+from xla_optim.backends.scalars import HostStage, Values, device_numbers
 from xla_optim.backends.xla import computation, packs, state, tuning
 from xla_optim.backends.xla.computation import Blueprint, MemberRefs, Part, Ref, scalar_nodes
 from xla_optim.compat import xla_runtime, xla_writes
@@ -147,7 +147,7 @@ class XlaRunner(Runner[_Bound]):
 
     def _record(self, joint: _JointPhase, bound: _Bound, numbers: GlobalNumbers) -> _Recorded:
         """Computes the host's numbers and adds the IR node. It changes no tensor."""
-        host_values, agreements, extra = [], [], []
+        host_values, agreements, extra = [], [], list[Tensor]()
         uploads: list[float] = []
         for part in joint.parts:
             operands = bound.operands[part.batch]
@@ -158,7 +158,7 @@ class XlaRunner(Runner[_Bound]):
             for value in map(values.__getitem__, part.host_numbers):
                 uploads += value[chosen].tolist() if value.ndim else [float(value)] * len(chosen)
             for node in part.device_numbers:
-                extra.append(self._on_device(device_number(node, part.batch, operands, numbers)))
+                extra += map(self._on_device, device_numbers(node, part.batch, operands, numbers))
             host_values.append(values)
             agreements.append(agreement)
         key = (*agreements, *[(number.dtype, number.shape) for number in extra])
@@ -184,10 +184,8 @@ class XlaRunner(Runner[_Bound]):
             xla_writes.replace(tensors[first_grad:], results[first_grad:])
         for part, values, agreed in zip(self._update.parts, host_values, agreements, strict=True):
             part.host.commit(bound.operands[part.batch], values)
-            # Scalars that were equal stay so, unless they take in each group's own options.
-            is_uniform = agreed.on_device and not part.host.scalars_vary_by_group
             for index in part.scalar_packs or ():
-                packs.set_uniform(tensors[index], is_uniform)
+                packs.set_uniform(tensors[index], agreed.on_device)
         for row, stand_in in bound.used_rows:
             xla_writes.set_bare_tensor(row, stand_in)
 
@@ -211,9 +209,16 @@ class XlaRunner(Runner[_Bound]):
         extra_inputs, parts = itertools.count(len(tensors)), []
         for part, (on_device, by_group) in zip(joint.parts, agreements, strict=True):
             sets = part.host.group_places.tolist() if by_group else range(len(part.members))
-            numbers = tuple((node, next(extra_inputs)) for node in part.device_numbers)
+            numbers = []
+            for node in part.device_numbers:
+                count = 1 if node.op is Op.GLOBAL else len(part.batch.groups)
+                inputs = list(itertools.islice(extra_inputs, count))
+                places = range(count) if by_group or count == 1 else part.host.group_places
+                numbers.append((node, tuple(inputs[place] for place in places)))
             program = part.batch.program.expanded
-            parts.append(Part(program, part.phase, part.members, numbers, tuple(sets), on_device))
+            parts.append(
+                Part(program, part.phase, part.members, tuple(numbers), tuple(sets), on_device)
+            )
         written = len(tensors) if self._writes_grads else self._first_grad
         written = written if joint is self._update else 0
         return Blueprint(tuple(types), passed, written, tuple(parts), tuning.current())
@@ -281,6 +286,7 @@ class XlaRunner(Runner[_Bound]):
 def _agreement(part: _BatchPhase, values: Values, tensors: list[Tensor]) -> _Agreement:
     on_device = len(part.members) == 1 or (
         part.scalar_packs is not None
+        and not part.host.scalars_vary_by_group  # They would agree on the first step alone.
         and all(packs.is_uniform(tensors[index]) for index in part.scalar_packs)
     )
     return _Agreement(on_device, on_device and part.host.agrees_within_groups(values))

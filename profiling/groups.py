@@ -1,11 +1,11 @@
 """What one parameter group for each tensor costs on XLA, as layer-wise learning rates make.
 
 A group's options may be edited in place if they are lists or tensors, so each step must look into
-those. The rows differ in that, and in whether a scheduler replaces the rates.
+those. The rows differ in that, and in whether a scheduler replaces the rates. On a busy machine
+read the CPU times: the longer step is interrupted more often, which inflates the clock's ratio.
 """
 
 import argparse
-import statistics
 import time
 
 import numpy as np
@@ -36,19 +36,24 @@ class Run:
         torch_xla.sync(wait=True)
 
     def step(self):
-        """Milliseconds in step(), and CPU seconds until the device is done, with any compile."""
-        cpu, start = time.process_time(), time.perf_counter()
+        """This thread's CPU time and the wall time in step(), and all CPU time up to the result."""
+        process, wall, thread = time.process_time(), time.perf_counter(), time.thread_time()
         self.optimizer.step()
-        elapsed = time.perf_counter() - start
+        thread, wall = time.thread_time() - thread, time.perf_counter() - wall
         torch_xla.sync(wait=True)
         if self.schedule:
             self.schedule.step()
-        return elapsed * 1e3, time.process_time() - cpu
+        return thread, wall, time.process_time() - process
 
 
-def report(count, label, unit, one_group, one_each):
-    ratio = one_each / one_group
-    print(f"| {count} | {label} | {one_group:.1f} {unit} | {one_each:.1f} {unit} | {ratio:.2f}x |")
+def compare(count, options):
+    """One group and a group for each tensor take turns. Returns the cells of a row."""
+    runs = [Run(count, layerwise=layerwise, **options) for layerwise in (False, True)]
+    first = [run.step()[2] for run in runs]
+    steps = np.array([[run.step() for run in runs] for _ in range(30)])
+    cpu, wall, _ = np.median(steps, axis=0).T
+    ratios = [f"{each / one:.2f}x" for one, each in (cpu, wall, first)]
+    return [f"{cpu[0] * 1e3:.1f}, {cpu[1] * 1e3:.1f}", *ratios]
 
 
 if __name__ == "__main__":
@@ -56,12 +61,9 @@ if __name__ == "__main__":
     parser.add_argument("counts", nargs="*", type=int, default=[112, 1000])
     counts = parser.parse_args().counts
     Run(2, layerwise=True).step()  # Imports and starts everything.
-    print("| tensors | step() with | one group | one group each | ratio |")
+    print("| tensors | options | CPU ms: one group, one each | ratio | by the clock | first step |")
     for count in counts:
         for label, options in VARIANTS.items():
-            runs = [Run(count, layerwise=layerwise, **options) for layerwise in (False, True)]
-            first = [run.step()[1] for run in runs]
-            if not options:  # The other variants reuse what this one has compiled.
-                report(count, "its compile", "CPU s", *first)
-            times = zip(*([run.step()[0] for run in runs] for _ in range(30)), strict=True)
-            report(count, label, "ms", *map(statistics.median, times))
+            *cells, first = compare(count, options)
+            cells.append("" if options else first)  # Only the first variant compiles.
+            print(f"| {count} | {label} | {' | '.join(cells)} |", flush=True)

@@ -155,3 +155,26 @@ def test_they_cannot_depend_on_one_parameter():
 
     with pytest.raises(TypeError, match=r"share 'squares'.*ops\.sum_all"):
         train(type("Wrong", (Norm,), {"rule": Wrong()})(make_params([(2,)])), 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=pytest.mark.xla)])
+def test_a_differentiable_step_is_differentiated_through_them(device):
+    class SumOfRates(xla_optim.Rule):
+        def init_group(self, options):
+            return {"rates": 0.0}
+
+        def update(self, param, grad, state, hyper):
+            rates = state["rates"] + hyper.lr
+            return param - rates * grad, {"rates": rates}
+
+    class Summing(xla_optim.Optimizer):
+        rule = SumOfRates()
+
+    lr = torch.tensor(0.5, device=device, requires_grad=True)
+    param = torch.zeros(2, device=device, requires_grad=True).clone()
+    param.retain_grad()
+    optimizer = Summing([param], {"lr": lr}, differentiable=True)
+    for _ in range(3):
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+    assert torch.autograd.grad(param[0], lr)[0].item() == -(1 + 2 + 3)

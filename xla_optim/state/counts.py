@@ -28,10 +28,14 @@ def dtype_for(
     return torch.int64 if is_large or platform_of(device).needs_integer_counts() else ordinary
 
 
+def is_on_a_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
 def read(entries: Sequence[Any]) -> list[Any]:
     """Scalars as Python numbers, fetched in bulk. None stays None."""
     fetched: dict[int, Tensor] = {}
-    for platform, some in by_platform(x for x in entries if isinstance(x, Tensor) and not x.is_cpu):
+    for platform, some in by_platform(filter(is_on_a_device, entries)):
         fetched.update(zip(map(id, some), platform.fetch(some), strict=True))
     found = (fetched.get(id(entry), entry) for entry in entries)
     return [x if x is None else float(x.item() if isinstance(x, Tensor) else x) for x in found]

@@ -12,6 +12,7 @@ from xla_optim.ir.graph import Level
 from xla_optim.ir.program import Program
 from xla_optim.ir.settings import Settings
 from xla_optim.state import validation
+from xla_optim.state.counts import is_on_a_device
 from xla_optim.step import sharing
 from xla_optim.step.group_scalars import GroupScalars, kinds
 from xla_optim.step.groups import Entry, Groups, Recipe, asks_for_device_scalars
@@ -55,7 +56,7 @@ class Batcher:
             draft = drafts.setdefault(id(entry.param if own is None else own), dict(own or {}))
             member = Member(entry.param, entry.group, entry.position, entry.label, draft)
             program = self._program(entry, counts_on_device=False)
-            if not loading and any(_is_on_a_device(draft.get(key)) for key in program.scalars):
+            if not loading and any(is_on_a_device(draft.get(key)) for key in program.scalars):
                 program = self._program(entry, counts_on_device=True)
             platform_of(entry.param.device).check(program, grad, entry.label)
             if grad is not None:
@@ -134,10 +135,6 @@ class Batcher:
                 f"{entry.label} has shape {tuple(param.shape)} on {param.device}, but its "
                 f"gradient has shape {tuple(grad.shape)} on {grad.device}"
             )
-
-
-def _is_on_a_device(entry: Any) -> bool:
-    return isinstance(entry, Tensor) and not entry.is_cpu
 
 
 def _state_dtype(program: Program, key: str, member: Member, loading: bool) -> torch.dtype:

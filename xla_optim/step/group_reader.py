@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from xla_optim import options
 from xla_optim.ir import settings
 from xla_optim.ir.settings import Number, Settings
+from xla_optim.state.counts import is_on_a_device
 from xla_optim.step.groups import Groups, Recipe
 
 _IMMUTABLE = (float, int, str, type(None), torch.dtype, np.generic)
@@ -93,7 +93,7 @@ class GroupReader:
             or options.is_set(group, name)
         }
         for name in recipe.rule.switches:
-            if (isinstance(found[name], Tensor) and not found[name].is_cpu) or found[name] != 0:
+            if is_on_a_device(found[name]) or found[name] != 0:
                 used.add(name)
             found[f"_uses_{name}"] = name in used
         static = {*options.STATIC, *recipe.rule.static}

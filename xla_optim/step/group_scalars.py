@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import GlobalNumbers
+from xla_optim.backends.platform import Platform
 from xla_optim.backends.platforms import platform_of
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Level, Node, schedule
@@ -88,11 +89,12 @@ class GroupScalars:
     ) -> None:
         self._device, self._platform = device, platform_of(device)
         found = {i: groups[i] for i, request in enumerate(requests) if request.group_scalars}
-        asked = [group for group in found.values() if asks_for_device_scalars(group, device)]
-        self._in_place = any(not group.get("differentiable") for group in asked)
+        asked = {i for i, group in found.items() if asks_for_device_scalars(group, device)}
+        self._differentiable = {i for i in asked if groups[i].get("differentiable")}
+        self._in_place = bool(asked - self._differentiable)
         programs = {i: _program(requests[i], group, Level.HOST) for i, group in found.items()}
         on_device = asked or any(
-            node.level is Level.DEVICE or _is_on_a_device(groups[index].get(key))
+            node.level is Level.DEVICE or counts.is_on_a_device(groups[index].get(key))
             for index, program in programs.items()
             for key, node in program.new_group_scalars.items()
         )
@@ -121,7 +123,7 @@ class GroupScalars:
             places = list(zip(part.homes, part.inputs, strict=True))
             for home, key in places:
                 value = groups[home][key]
-                if self.level is Level.HOST and _is_on_a_device(value):
+                if self.level is Level.HOST and counts.is_on_a_device(value):
                     return None
                 if (home, key) not in found:
                     found[home, key] = self._placed(value, part.inputs[key].kind)
@@ -141,8 +143,10 @@ class GroupScalars:
         if self._in_place:  # A CUDA graph reads and writes the same tensors on every replay.
             copies = [value.clone() for _, _, value in new]
             new = [
-                (part, key, cast(Tensor, numbers[part.group][part.inputs[key].attr]).copy_(value))
-                for (part, key, _), value in zip(new, copies, strict=True)
+                (part, key, cast(Tensor, numbers[part.group][part.inputs[key].attr]).copy_(copy))
+                if part.group not in self._differentiable
+                else (part, key, value)
+                for (part, key, value), copy in zip(new, copies, strict=True)
             ]
         return [(i, key, value) for part, key, value in new for i in self._copies[part.group, key]]
 
@@ -170,6 +174,9 @@ class GroupScalars:
         if self.level is Level.HOST:
             return [interpreter.as_python(node, values[node]) for node in outputs]
         inputs = {x: float(values[x]) if x in values else given(x) for x in part.for_device}
+        if part.group in self._differentiable:
+            with torch.enable_grad():  # Autograd follows torch's ops, but no XLA computation.
+                return Platform.evaluate(self._platform, outputs, inputs, self._device, self._dtype)
         return self._platform.evaluate(outputs, inputs, self._device, self._dtype)
 
 
@@ -199,7 +206,3 @@ def _part(index: int, program: Program, homes: Mapping[str, int]) -> _Part:
         on_host,
         tuple(dict.fromkeys(for_device)),
     )
-
-
-def _is_on_a_device(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_cpu

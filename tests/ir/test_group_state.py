@@ -178,3 +178,14 @@ def test_a_differentiable_step_is_differentiated_through_them(device):
         param.grad = torch.ones_like(param)
         optimizer.step()
     assert torch.autograd.grad(param[0], lr)[0].item() == -(1 + 2 + 3)
+
+
+@pytest.mark.xla
+def test_a_step_without_gradients_leaves_them_on_the_device():
+    optimizer = build("xla", skip_nonfinite=True)
+    for step in range(3):
+        give_grads(params_of(optimizer), step, missing=range(5) if step == 1 else ())
+        optimizer.step()
+        sync()
+        assert optimizer.param_groups[0]["squares"].is_xla
+    assert_trained(optimizer, 3, lambda step: range(5) if step == 1 else ())

@@ -8,7 +8,7 @@ from xla_optim import ops
 from xla_optim.backends.fused import cpp_source, triton_source
 from xla_optim.backends.xla import lowering
 from xla_optim.ir import interpreter, passes
-from xla_optim.ir.primitives import COMPOSITE, COMPUTED, PRODUCTS, Op
+from xla_optim.ir.primitives import COMPOSITE, INPUTS, PRODUCTS, Op
 
 from support.rules import optimizer_for
 from support.training import make_params
@@ -54,7 +54,8 @@ _SPELLED = {
 
 @pytest.mark.parametrize("name", _SPELLED)
 def test_every_back_end_covers_every_primitive(name):
-    assert COMPUTED - _SPELLED[name] - passes._DEFINITIONS.keys() == set()
+    computed = frozenset(Op) - INPUTS - {Op.CONST, Op.TOTAL}
+    assert computed - _SPELLED[name] - passes._DEFINITIONS.keys() == set()
 
 
 def test_a_decision_between_factors_leaves_the_elements():

@@ -15,7 +15,7 @@ from xla_optim.state import validation
 from xla_optim.state.counts import is_on_a_device
 from xla_optim.step import sharing
 from xla_optim.step.group_scalars import GroupScalars, kinds
-from xla_optim.step.groups import Entry, Groups, Recipe, asks_for_device_scalars
+from xla_optim.step.groups import Entry, Groups, Recipe, asks_for_device_scalars, entries
 from xla_optim.step.tracing import Request, trace
 
 # Lists and tuples cost some back ends time quadratic in their length.
@@ -34,9 +34,9 @@ class Batcher:
         given: frozenset[str] = frozenset(),
     ) -> None:
         self._recipes, self._groups, self._chosen = recipes, groups, chosen
-        self.device = lead_device(
-            {entry.param.device for entry, _ in chosen} or {torch.device("cpu")}
-        )
+        # The groups' scalars stay on the parameters' device in a step that has no gradients.
+        present = [entry for entry, _ in chosen] or entries(groups)
+        self.device = lead_device({x.param.device for x in present} or {torch.device("cpu")})
         # The host reads a CPU tensor for nothing, and so can go on keeping the counts.
         level = Level.HOST if self.device.type == "cpu" else Level.DEVICE
         self._requests = [

@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import xla_optim
 
@@ -200,6 +201,30 @@ def test_schedule_free_takes_old_counters_from_the_parameter_that_went_furthest(
     assert [ours.param_groups[0][key] for key in ("k", "weight_sum", "lr_max")] == [6, 1.5, 0.5]
     assert set(ours.state[params_of(ours)[1]]) == {"step", "z", "exp_avg_sq"}
     assert "weight_sum" in saved["state"][0]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_schedule_free_opens_an_old_distributed_checkpoint_inside_combine(tmp_path):
+    def build():
+        first, second = make_params([(2,), (3,)])
+        return started(
+            xla_optim.combine(xla_optim.AdamWScheduleFree([first]), xla_optim.SGD([second]))
+        )
+
+    old = copy.deepcopy(train(build(), 3).state_dict())
+    group = old["param_groups"][0]
+    counters = {key: group.pop(key) for key in ("k", "weight_sum", "lr_max", "scheduled_lr")}
+    for key in ("weight_sum", "lr_max"):
+        old["state"][0][key] = torch.tensor(counters[key], dtype=torch.float64)
+    dcp.save({"optimizer": old}, checkpoint_id=tmp_path)
+    ours = train(build(), 1)
+    ours.eval()  # Its state now has an entry that the checkpoint lacks.
+    contents = {"optimizer": ours.state_dict()}
+    dcp.load(contents, checkpoint_id=tmp_path)
+    ours.load_state_dict(contents["optimizer"])
+    assert {key: ours.param_groups[0][key] for key in counters} == counters
+    expected = {key: old["state"][0][key] for key in ("step", "z", "exp_avg_sq")}
+    torch.testing.assert_close(ours.state[params_of(ours)[0]], expected, rtol=0, atol=0)
 
 
 def test_a_tiny_t5_moves_over_in_mid_run(tmp_path):

@@ -3,8 +3,11 @@
 They are mended where they are, so that scripts and checkpoint managers need no planner of ours.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -56,23 +59,43 @@ def load_group_keys(keys: tuple[str, ...], *, spmd: bool) -> None:
     def set_up_planner(
         self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        paths = getattr(metadata, "planner_data", None)
-        for path in paths.values() if isinstance(paths, Mapping) else ():
-            _make_room(state_dict, path, keys)
+        stored = getattr(metadata, "planner_data", None)
+        paths = set(stored.values()) if isinstance(stored, Mapping) else set()
+        for path in (path for path in paths if isinstance(path, tuple) and len(path) > 2):
+            with contextlib.suppress(LookupError, TypeError):  # This part is not being loaded.
+                if path[-3] == "param_groups" and path[-1] in keys:
+                    _find(state_dict, path[:-1]).setdefault(path[-1], None)
+                _match_schedule_free(state_dict, path, paths)
         return original(self, state_dict, metadata, *args, **kwargs)
 
     planner.set_up_planner = set_up_planner
 
 
-def _make_room(state_dict: Any, path: Any, keys: Collection[str]) -> None:
-    is_in_a_group = isinstance(path, tuple) and len(path) > 2 and path[-3] == "param_groups"
-    if not (is_in_a_group and path[-1] in keys):
-        return
-    group = state_dict
-    for name in path[:-1]:
-        try:
-            group = group[name]
-        except (LookupError, TypeError):
-            return  # This optimizer is not being loaded.
-    if isinstance(group, dict) and "params" in group:
-        group.setdefault(path[-1], None)
+def _match_schedule_free(state_dict: Any, path: tuple[Any, ...], paths: Collection[Any]) -> None:
+    """Asks for the entries that this checkpoint has, which depend on its mode and its release.
+
+    Inside `combine`, 0.2.0 kept the counters only with each parameter.
+    """
+
+    def lacks(name: str) -> bool:
+        return (*path[:-1], name) not in paths
+
+    if (path[-3], path[-1]) == ("param_groups", "train_mode"):
+        for name in filter(lacks, ("k", "weight_sum", "lr_max", "scheduled_lr")):
+            _find(state_dict, path[:-1]).pop(name, None)
+    elif (path[-3], path[-1]) == ("state", "z"):
+        states = _find(state_dict, path[:-2])
+        key = (
+            path[-2]
+            if path[-2] in states
+            else next((x for x in states if str(x) == path[-2]), None)
+        )
+        entries = states[key] = dict(states[key])  # The original is the optimizer's live state.
+        if lacks("train_weights"):
+            entries.pop("train_weights", None)
+        for name in itertools.filterfalse(lacks, ("weight_sum", "lr_max")):
+            entries.setdefault(name, torch.zeros((), dtype=torch.float64, device="cpu"))
+
+
+def _find(state_dict: Any, path: tuple[Any, ...]) -> Any:
+    return functools.reduce(operator.getitem, path, state_dict)

@@ -200,7 +200,7 @@ def test_init_state_takes_no_step_and_changes_no_result(case, device):
     assert len(before["state"]) == len(case.shapes)
     torch.testing.assert_close(before["params"], make_params(case.shapes), rtol=0, atol=0)
     late = train(case.ours(make_params(case.shapes, device)), 2)
-    assert before["state"][0].keys() == late.state[params_of(late)[0]].keys()
+    assert before["state"][0].keys() == snapshot(late)["state"][0].keys()
     assert_identical(train(early, 2), late)
 
 

@@ -68,6 +68,7 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm, grad_norm_type: Clips all gradients to this norm, 2 or inf, in the update.
         skip_nonfinite: Leaves everything as it is when a gradient has an inf or a NaN.
         state_dtype: The dtype in which the rule's tensors are stored.
+        state_bits: With 8, each of Adam's moments takes one byte for each element.
         master_weights, rounding: Keep small updates of 16-bit parameters, in a float32 copy or by
             "kahan" or "stochastic" rounding.
         ema_decay: Keeps a moving average of the weights, for `averaged()`.

@@ -65,6 +65,15 @@ class Rule:
     divides_by_state: ClassVar[bool] = True
     """Whether state that underflows to zero gives a huge step, so that float16 is refused."""
 
+    first_moment: ClassVar[str | None] = None
+    second_moment: ClassVar[str | None] = None
+    """The names of the averages of the gradient and of its square, for `state_bits` to store."""
+
+    def second_moment_decay(self, hyper: Hyper) -> Operand:
+        """The factor by which the second moment shrinks in a step without a gradient."""
+        decay: Operand = hyper.betas[1]
+        return decay
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         """A parameter's state before its first step: tensors, floats and integer counters."""
         return {}

@@ -17,6 +17,7 @@ _CHOICES: dict[str, Mapping[str, Any] | None] = {
     "rounding": {name: name for name in ("nearest", "kahan", "stochastic")},
     "master_weights": config.BOOLEANS,
     "state_dtype": _DTYPES | _SHORT_DTYPES,
+    "state_bits": {"8": 8},
     "max_grad_norm": None,
     "grad_norm_type": {"2": 2.0, "2.0": 2.0, "inf": math.inf},
     "skip_nonfinite": config.BOOLEANS,

@@ -27,7 +27,7 @@ from xla_optim.conversion import equivalent
 from xla_optim.optimizer import Optimizer
 from xla_optim.orphans import warn_of_orphans
 from xla_optim.startup.xla_optim_imports import after_import
-from xla_optim.state import checkpoint
+from xla_optim.state import checkpoint, recoding
 from xla_optim.state.shared import COUNTERS
 
 # torch puts these into every group, but reads them from the constructor alone.
@@ -100,7 +100,11 @@ class StandIn(Optimizer):
         state = torch.optim.Optimizer.__getstate__(self)
         if kind.__module__.startswith("torch"):  # torch's step needs state of one dtype.
             state["state"] = defaultdict(
-                dict, {p: _with_torchs_dtypes(p, x) for p, x in self.state.items()}
+                dict,
+                {
+                    p: _with_torchs_dtypes(p, recoding.as_floats(self.rule, x, p))
+                    for p, x in self.state.items()
+                },
             )
         return operator.methodcaller("__new__", kind), (kind,), state
 

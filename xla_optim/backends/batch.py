@@ -48,6 +48,9 @@ class Member:
     position: int  # Among all the optimizer's parameters, as in a checkpoint.
     label: str  # How error messages name it.
     draft: dict[str, Any]  # A copy of its state while a plan is made, and empty afterwards.
+    # Meanwhile, entries that are stored in another form, and the names that they will have.
+    replaced: dict[str, Any] = field(default_factory=dict)
+    replacements: tuple[str, ...] = ()
 
     @property
     def first_index(self) -> int:

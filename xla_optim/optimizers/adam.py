@@ -1,5 +1,6 @@
 """Adam and AdamW."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +18,7 @@ from xla_optim.rule import Hyper, NewState, State
 class AdamRule(CheckedRule):
     non_negative = ("lr", "eps", "weight_decay")
     has_betas = True
+    first_moment, second_moment = "exp_avg", "exp_avg_sq"
     static = ("amsgrad", "decoupled_weight_decay")
     foreign_options: ClassVar = {"momentum_decay": "It is an option of NAdam: use that class."}
 
@@ -35,6 +37,9 @@ class AdamRule(CheckedRule):
         root = ops.sqrt(correction2)
         step_size, eps = hyper.lr / correction1 * root, hyper.eps * root
         return param - step_size * exp_avg / (ops.sqrt(exp_avg_sq) + eps), new
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        common.refuse_8_bits_with("amsgrad", group)
 
 
 class Adam(Optimizer, torch.optim.Adam):

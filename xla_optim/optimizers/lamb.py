@@ -13,6 +13,7 @@ from xla_optim.rule import Hyper, NewState, State
 class LAMBRule(CheckedRule):
     non_negative = ("lr", "eps", "weight_decay")
     has_betas = True
+    first_moment, second_moment = "exp_avg", "exp_avg_sq"
     static = ("trust_ratio",)
     extra_options: ClassVar = {"trust_ratio": True}
     foreign_options: ClassVar = {

@@ -15,6 +15,7 @@ from xla_optim.rule import Hyper, NewState, State
 class NAdamRule(CheckedRule):
     non_negative = ("lr", "eps", "weight_decay", "momentum_decay")
     has_betas = True
+    first_moment, second_moment = "exp_avg", "exp_avg_sq"
     static = ("decoupled_weight_decay",)
 
     def init(self, param: Value, hyper: Hyper) -> NewState:

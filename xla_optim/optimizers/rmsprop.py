@@ -1,5 +1,6 @@
 """RMSprop."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ class RMSpropRule(CheckedRule):
     non_negative = ("lr", "eps", "momentum", "weight_decay", "alpha")
     static = ("centered",)
     switches = ("momentum",)
+    second_moment = "square_avg"
+
+    def second_moment_decay(self, hyper: Hyper) -> Value:
+        alpha: Value = hyper.alpha
+        return alpha
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         optional = {"momentum_buffer": hyper.has_used("momentum"), "grad_avg": hyper.centered}
@@ -36,6 +42,9 @@ class RMSpropRule(CheckedRule):
             new["momentum_buffer"] = ops.where(active, hyper.momentum * old + direction, old)
             direction = ops.where(active, new["momentum_buffer"], direction)
         return param - hyper.lr * direction, new
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        common.refuse_8_bits_with("centered", group)
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):

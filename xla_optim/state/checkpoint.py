@@ -51,7 +51,7 @@ def check_state(batches: Sequence[Batch]) -> None:
     for batch in batches:
         needed = list(batch.program.rule_keys)
         for member in batch.members:
-            missing = [key for key in needed if key not in member.draft]
+            missing = [key for key in needed if key not in (*member.draft, *member.replacements)]
             if missing and missing != needed:
                 raise ValueError(f"The state of {member.label} lacks {missing[0]!r}")
             if missing and member.draft.keys() - batch.program.initial.keys():

@@ -19,10 +19,10 @@ from xla_optim.backends.platforms import platform_of
 from xla_optim.compat.tensors import as_real
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Level, Node, schedule
-from xla_optim.ir.primitives import Op
+from xla_optim.ir.primitives import SHAPED, Op
 from xla_optim.ir.program import Program
 from xla_optim.ir.settings import Number, Settings
-from xla_optim.state import counts
+from xla_optim.state import counts, recoding
 from xla_optim.state.validation import state_shape
 
 States: TypeAlias = MutableMapping[Any, Any]
@@ -42,7 +42,9 @@ def store(
             # One call, so that an interrupt finds each state old or new, and never empty.
             state.setdefault(member.param, {}).update(member.draft)
     for member in members:
-        member.draft = {}
+        for key in member.replaced:
+            state[member.param].pop(key, None)
+        member.draft, member.replaced = {}, {}
 
 
 def placed(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
@@ -83,8 +85,12 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
                 if key not in draft:
                     draft[key] = initial[member.group].number(program.initial[key])
                 continue
-            if key not in draft:
-                draft[key] = initial[member.group].tensor(key, param, batch.state_dtypes[key])
+            dtype = batch.state_dtypes[key]
+            if key in member.replacements:
+                values = recoding.converted(program.rule, member.replaced, key)
+                draft[key] = platform.draft_with(values, param, dtype)
+            elif key not in draft:
+                draft[key] = initial[member.group].tensor(key, param, dtype)
             draft[key] = placed(batch, param, key, draft[key])
     BACKENDS[batch.backend].place(batch, members)
     for member in members:
@@ -103,6 +109,7 @@ class _Initial:
     def __init__(self, program: Program, numbers: Sequence[Number]) -> None:
         self._program, self._numbers = program, numbers
         self._values: dict[Node, Any] = {}
+        self._fills: dict[Node, float | None] = {}
 
     def number(self, node: Node) -> float:
         if node not in self._values:
@@ -113,21 +120,35 @@ class _Initial:
         return float(self._values[node])
 
     def tensor(self, key: str, param: Tensor, dtype: torch.dtype) -> Tensor:
-        node = self._program.initial[key]
+        node, platform = self._program.initial[key], platform_of(param.device)
         shape = state_shape(self._program, key, param)
-        if node.op is Op.FULL and node.args[0].level is not Level.TENSOR:
-            number = self.number(node.args[0])
+        if (number := self._fill(node)) is not None:
             fill = complex(number, number) if dtype.is_complex else number
-            return platform_of(param.device).new_draft(param, shape, fill, dtype)
-        source = as_real(platform_of(param.device).draft_source(param))
-        order = schedule([node])
-        values: dict[Node, Any] = {
-            n: interpreter.as_python(n, self.number(n)) for n in order if n.level < Level.TENSOR
-        }
-        values[self._program.param] = source.to(self._program.dtype)
-        interpreter.run_on_torch(schedule([node], values), values, source, self._program.dtype)
-        made = torch.view_as_complex(values[node]) if dtype.is_complex else values[node]
-        return platform_of(param.device).draft_with(made.expand(shape), param, dtype)
+            return platform.new_draft(param, shape, fill, dtype)
+        made = self._evaluate(node, as_real(platform.draft_source(param)))
+        made = torch.view_as_complex(made) if dtype.is_complex else made
+        return platform.draft_with(made.expand(shape), param, dtype)
+
+    def _fill(self, node: Node) -> float | None:
+        """The value of all elements, if they are equal. The parameter then need not be read."""
+        if node not in self._fills:
+            is_full = node.op is Op.FULL and node.args[0].level is not Level.TENSOR
+            if is_full:
+                self._fills[node] = self.number(node.args[0])
+            elif any(x.op is Op.PARAM or x.op in SHAPED for x in schedule([node])):
+                self._fills[node] = None
+            else:
+                made = self._evaluate(node, torch.zeros((), device="cpu")).flatten()
+                self._fills[node] = float(made[:1].sum())
+        return self._fills[node]
+
+    def _evaluate(self, node: Node, param: Tensor) -> Tensor:
+        scalars = (x for x in schedule([node]) if x.level < Level.TENSOR)
+        values: dict[Node, Any] = {x: interpreter.as_python(x, self.number(x)) for x in scalars}
+        values[self._program.param] = param.to(self._program.dtype)
+        interpreter.run_on_torch(schedule([node], values), values, param, self._program.dtype)
+        result: Tensor = values[node]
+        return result
 
 
 def _place_scalars(

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Member
 from xla_optim.ir.program import Program
+from xla_optim.state import recoding
 
 
 def state_shape(program: Program, key: str, param: Tensor) -> tuple[int, ...]:
@@ -19,6 +20,7 @@ def check(program: Program, member: Member) -> None:
     for key in program.initial:
         if state.get(key) is None:
             state.pop(key, None)
+    recoding.set_aside(program, member)
     program.rule.repair(state, program.initial)
     for key in filter(state.__contains__, program.initial):
         shape = tuple(state[key].shape) if isinstance(state[key], Tensor) else None

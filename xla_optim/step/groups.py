@@ -12,7 +12,7 @@ from xla_optim import options
 from xla_optim.backends.platforms import platform_of
 from xla_optim.rule import Rule
 from xla_optim.transforms.base import Transform
-from xla_optim.transforms.storage import underflows
+from xla_optim.transforms.storage import check_rule, underflows
 
 Groups: TypeAlias = Sequence[dict[str, Any]]
 
@@ -59,13 +59,7 @@ class Recipe:
             {**self.rule.extra_options, **self.defaults}, group, index, self.opted_in
         )
         self.rule.check_group({**self.rule.extra_options, **self.defaults, **group})
-        if underflows({**self.defaults, **group}, self.rule):
-            raise ValueError(
-                f"{self.owner} divides by its state, so group {index} cannot have "
-                "state_dtype=torch.float16: the square of a gradient below 0.0002 would be zero, "
-                "and the step huge. Pass torch.bfloat16, which takes the same memory, or leave "
-                "state_dtype unset."
-            )
+        check_rule({**self.defaults, **group}, self.rule, self.owner, index)
         for key, advice in self.rule.foreign_options.items():
             if key in group and key not in self.defaults:
                 self.warn_once(f"{self.owner} ignores {key!r} in a parameter group. {advice}")

@@ -70,7 +70,9 @@ def _merge(
     }
     # How to run is this process's choice: the checkpoint may come from another device.
     # Our counters are loaded apart, unless the live group has a key of that name too.
-    ignored = (*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own))
+    ignored = [*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own)]
+    # So is whether moments take 8 bits. They are converted.
+    ignored += ["state_bits", "state_dtype"] if own.get("state_bits") else ["state_bits"]
     merged = known | {name: value for name, value in saved.items() if name not in ignored}
     recipe.migrate(merged)
     started = [x for x in map(states.get, saved["params"]) if x and isinstance(x, dict)]

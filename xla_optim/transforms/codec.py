@@ -17,12 +17,15 @@ class Codec(abc.ABC):
     """
 
     entries: tuple[str, ...]  # The rule's names for what it stores.
-    stored: Mapping[str, torch.dtype]  # The names and dtypes in `optimizer.state`.
+    stored: Mapping[str, torch.dtype]  # Its tensors in `optimizer.state`. It may add scalars.
     is_random: bool = False
 
     @abc.abstractmethod
     def encode(self, values: State, noise: Value | None) -> dict[str, Value]:
-        """`noise` has 32 random bits for each element. Without it, round to nearest."""
+        """`noise` has 32 random bits for each element. Without it, round to nearest.
+
+        During a step, `values` also has the stored entries that the result replaces.
+        """
 
     @abc.abstractmethod
     def decode(self, stored: State) -> dict[str, Value]: ...

@@ -1,14 +1,16 @@
-"""`state_dtype`: chooses the codecs for the rule's state, and applies them around the rule."""
+"""`state_dtype` and `state_bits`: chooses codecs for the rule's state, and applies them."""
 
+import numbers
 from collections.abc import Mapping
 from typing import ClassVar, TypeVar, cast
 
 import torch
 
 from xla_optim.ir.graph import Value, is_tensor
-from xla_optim.rule import NewState, Rule, State
+from xla_optim.rule import Hyper, NewState, Rule, State
 from xla_optim.transforms.base import Group, Result, Transform
 from xla_optim.transforms.codec import Codec, FloatCodec
+from xla_optim.transforms.eight_bit import EightBitCodec
 
 _STATE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -17,13 +19,23 @@ _Entry = TypeVar("_Entry")
 
 
 class Storage(Transform):
-    defaults: ClassVar = {"state_dtype": None}
+    defaults: ClassVar = {"state_dtype": None, "state_bits": None}
+    static = ("state_bits",)
     keeps_idle_rows = True
 
     @classmethod
     def check(cls, group: Group) -> None:
         if (dtype := group["state_dtype"]) not in _STATE_DTYPES:
             raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, not {dtype!r}")
+        if (bits := group["state_bits"]) is None:
+            return
+        if not (isinstance(bits, numbers.Real) and bits == 8):
+            raise ValueError(
+                f"state_bits must be the number 8 or None, not {bits!r}. For 16 bits, pass "
+                "state_dtype=torch.bfloat16."
+            )
+        if dtype is not None:
+            raise ValueError("state_bits and state_dtype both say how state is stored. Choose one.")
 
     def init(self, param: Value) -> NewState:
         trace, dtype = self.trace, self._dtype()
@@ -45,6 +57,12 @@ class Storage(Transform):
     def codecs(self, keys: list[str]) -> list[Codec]:
         """For the rule's tensors. One that gets none has the parameter's dtype, or its user's."""
         trace, codecs = self.trace, list[Codec]()
+        if trace.options["state_bits"]:
+            if trace.dtype is not torch.float32:
+                raise ValueError("state_bits=8 is not for float64 parameters. Use state_dtype.")
+            hyper = Hyper(trace.options, trace.training_dtype)
+            codecs.append(EightBitCodec(trace.rule, trace.rule.second_moment_decay(hyper)))
+            keys = [key for key in keys if key not in codecs[0].entries]
         for key in keys:
             is_wide = key in trace.rule.wide_state and not trace.options["state_dtype"]
             if dtype := trace.dtype if is_wide else self._dtype():
@@ -61,7 +79,7 @@ class Storage(Transform):
             stream += codec.is_random
             dims = new[codec.entries[0]].node.dims
             noise = self.trace.random_bits(dims, stream) if codec.is_random else None
-            new = _replaced(new, codec.entries, codec.encode(new, noise))
+            new = _replaced(new, codec.entries, codec.encode({**state, **new}, noise))
         return param, new
 
     def _dtype(self) -> torch.dtype | None:
@@ -69,6 +87,8 @@ class Storage(Transform):
         trace = self.trace
         if dtype := trace.options["state_dtype"]:
             return cast(torch.dtype, dtype)
+        if trace.options["state_bits"]:  # For the tensors besides the two moments.
+            return torch.bfloat16
         if not trace.is_narrow:
             return None
         if trace.options["master_weights"] or trace.param_dtype is torch.float16:
@@ -84,6 +104,22 @@ def _replaced(
 ) -> dict[str, _Entry]:
     """Entries that keep their name also keep their place."""
     return {key: x for key, x in state.items() if key not in keys or key in new} | dict(new)
+
+
+def check_rule(group: Group, rule: Rule, owner: str, index: int) -> None:
+    """Raises if the group asks for storage that this rule cannot work with."""
+    if underflows(group, rule):
+        raise ValueError(
+            f"{owner} divides by its state, so group {index} cannot have "
+            "state_dtype=torch.float16: the square of a gradient below 0.0002 would be zero, "
+            "and the step huge. Pass torch.bfloat16, which takes the same memory, or leave "
+            "state_dtype unset."
+        )
+    if group.get("state_bits") and rule.second_moment is None:
+        raise ValueError(
+            f"{owner} does not take state_bits, which is for Adam's kind of second moment. To "
+            "halve its state, pass state_dtype=torch.bfloat16."
+        )
 
 
 def underflows(group: Group, rule: Rule) -> bool:

@@ -7,6 +7,8 @@ compiler's estimate for its kernels, not a measured time.
 
 import argparse
 import inspect
+import math
+import re
 import statistics
 import time
 from unittest import mock
@@ -87,6 +89,36 @@ def gpu(args):
             row(f"{name}, {title}", *(str(compile_for("a100", x)["launches"]) for x in programs))
 
 
+def memory(args):
+    """The peak counts weights, gradients and state. With every buffer donated, it is the inputs."""
+    header("bytes per parameter", "options", "compiler", "inputs", "outputs", "temporary", "peak")
+    shapes = [(2304, 768), (768, 768), (3072, 768), (768, 3072)] * 4
+    count = sum(map(math.prod, shapes))
+    for name in args.optimizers or ["AdamW"]:
+        for options in ({}, {"state_bits": 8}, GUARDS, {"state_bits": 8} | GUARDS):
+            updates.ours(name, "CPU", shapes, **options)
+            assignments = {"XLA:CPU": updates.last_buffer_assignment()}
+            program = updates.ours(name, "CUDA", shapes, **options)
+            assignments["XLA:GPU"] = compile_for("a100", program)["buffers"]
+            for compiler, assignment in assignments.items():
+                sizes = allocated_bytes(assignment)
+                cells = [f"{size / count:.2f}" for size in (*sizes, sum(sizes))]
+                row(name, ", ".join(options), compiler, *cells)
+
+
+def allocated_bytes(assignment):
+    """The bytes of the inputs, of the outputs that reuse no input, and of all other buffers."""
+    inputs = outputs = temporary = 0
+    for size, role in re.findall(r"^allocation \d+: size (\d+)(.*)", assignment, re.MULTILINE):
+        if "parameter" in role:
+            inputs += int(size)
+        elif "live-out" in role:
+            outputs += int(size)
+        else:
+            temporary += int(size)
+    return inputs, outputs, temporary
+
+
 def packs(args):
     header("AdamW, 112 matrices of 16 x 1024", "v5e, ms at 1.5 GHz", "step() + sync(), ms", "sum")
     shapes = [(16, 1024), (1024, 16)] * 56
@@ -114,7 +146,7 @@ def host_ms(shapes):
     return statistics.median(times)
 
 
-TABLES = {table.__name__: table for table in (rules, features, muon, gpu, packs)}
+TABLES = {table.__name__: table for table in (rules, features, muon, gpu, memory, packs)}
 
 parser = argparse.ArgumentParser(prog="python profiling/compilers", description=__doc__)
 parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))

@@ -66,6 +66,12 @@ def plain_muon(shapes):
     return _program(build, shapes, torch.float32, 1)
 
 
+def last_buffer_assignment():
+    """Where XLA:CPU has put each value of the program that was returned last."""
+    (path,) = Path(_dumps.name).glob("*buffer-assignment.txt")
+    return path.read_text()
+
+
 def _program(build, shapes, dtype, steps):
     import torch_xla
 
@@ -83,6 +89,7 @@ def _program(build, shapes, dtype, steps):
             param.grad = None  # Or clipped gradients would be outputs too.
         torch_xla.sync(wait=True)
     newest = max(Path(_dumps.name).glob("*before_optimizations.txt"))
-    for path in set(Path(_dumps.name).iterdir()) - {newest}:
+    module = newest.name.partition(".")[0]
+    for path in set(Path(_dumps.name).iterdir()) - set(Path(_dumps.name).glob(f"{module}.*.txt")):
         path.unlink()
     return newest.read_text()

@@ -92,11 +92,12 @@ def compile_for(device, hlo, dumps):
     files = {path.name: path.read_text() for path in dumps.iterdir() if path.suffix == ".txt"}
     for path in dumps.iterdir():
         path.unlink()
-    thunks, text = (
+    thunks, text, buffers = (
         next(content for name, content in files.items() if name.endswith(ending))
-        for ending in ("thunk_sequence.txt", "gpu_after_optimizations.txt")
+        for ending in ("thunk_sequence.txt", "gpu_after_optimizations.txt", "buffer-assignment.txt")
     )
-    return figures | {"launches": thunks.count("kKernel") + thunks.count("kCopy"), "text": text}
+    launches = thunks.count("kKernel") + thunks.count("kCopy")
+    return figures | {"launches": launches, "text": text, "buffers": buffers}
 
 
 if __name__ == "__main__":

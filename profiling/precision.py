@@ -38,14 +38,25 @@ class CharacterModel(nn.Module):
         return self.head(self.encoder(self.embedding(tokens) + self.position, mask, is_causal=True))
 
 
+def source_bytes(*modules):
+    """The source code of these modules, with one token for each byte."""
+    return torch.tensor(list("".join(map(inspect.getsource, modules)).encode()))
+
+
+def random_windows(text, batch=BATCH, length=LENGTH, generator=None):
+    """Rows of `length + 1` tokens, so that each of `length` inputs has a next token to predict."""
+    starts = torch.randint(len(text) - length, (batch, 1), generator=generator)
+    return text[starts + torch.arange(length + 1)]
+
+
 def train(dtype, options, steps, lr):
     """The loss of each step, and the bytes that weights and state take for each parameter."""
     torch.manual_seed(0)
-    text = torch.tensor(list(inspect.getsource(argparse).encode()))
+    text = source_bytes(argparse)
     model, losses = CharacterModel().to(dtype), []
     optimizer = xla_optim.AdamW(model.parameters(), lr=lr, **options)
     for _ in range(steps):
-        tokens = text[torch.randint(len(text) - LENGTH, (BATCH, 1)) + torch.arange(LENGTH + 1)]
+        tokens = random_windows(text)
         weights = {name: param.float() for name, param in model.named_parameters()}
         logits = torch.func.functional_call(model, weights, tokens[:, :-1])
         loss = nn.functional.cross_entropy(logits.transpose(1, 2), tokens[:, 1:])

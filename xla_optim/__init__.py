@@ -16,11 +16,13 @@ from xla_optim.optimizers.adafactor import Adafactor
 from xla_optim.optimizers.adagrad import Adagrad
 from xla_optim.optimizers.adam import Adam, AdamW
 from xla_optim.optimizers.adamax import Adamax
+from xla_optim.optimizers.ademamix import AdEMAMix
 from xla_optim.optimizers.asgd import ASGD
 from xla_optim.optimizers.lamb import LAMB
 from xla_optim.optimizers.lion import Lion
 from xla_optim.optimizers.muon import Muon
 from xla_optim.optimizers.nadam import NAdam
+from xla_optim.optimizers.prodigy import Prodigy
 from xla_optim.optimizers.radam import RAdam
 from xla_optim.optimizers.rmsprop import RMSprop
 from xla_optim.optimizers.rprop import Rprop
@@ -40,6 +42,7 @@ __all__ = [
     "ASGD",
     "LAMB",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -53,6 +56,7 @@ __all__ = [
     "NAdam",
     "NewState",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

@@ -18,6 +18,7 @@ _OTHER_LIBRARIES = {
     "torch_xla.amp.syncfree.adamw.AdamW": "AdamW",
     "torch_xla.amp.syncfree.sgd.SGD": "SGD",
     "schedulefree.adamw_schedulefree.AdamWScheduleFree": "AdamWScheduleFree",
+    "prodigyopt.prodigy.Prodigy": "Prodigy",
 }
 _NOT_OFFERED = {
     "LBFGS": "its line search and stopping tests read values back and loop on them",
@@ -48,8 +49,8 @@ def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
     if ours is None:
         raise TypeError(
             f"Cannot convert {kind.__module__}.{kind.__qualname__}: only torch.optim's own "
-            "classes, torch_xla's syncfree ones, transformers' Adafactor and schedulefree's "
-            "AdamWScheduleFree are known. "
+            "classes, torch_xla's syncfree ones, transformers' Adafactor, schedulefree's "
+            "AdamWScheduleFree and prodigyopt's Prodigy are known. "
             "A subclass or another optimizer may compute something else."
         )
     accepted = inspect.signature(ours).parameters

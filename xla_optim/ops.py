@@ -17,6 +17,7 @@ from xla_optim.ir.primitives import Combine, Op
 __all__ = [
     "addmm",
     "bias_correction",
+    "every_nth",
     "exp",
     "expm1",
     "full_like",
@@ -131,6 +132,14 @@ def zeros_like(x: Value) -> Value:
 @_primitive
 def zeros(shape: tuple[int, ...]) -> Value:
     return tensor_op(Op.FULL, [0.0], tuple(torch.empty(tuple(shape), device="meta").shape))
+
+
+@_primitive
+def every_nth(x: Value, n: int) -> Value:
+    """``x.flatten()[::n]``."""
+    if not graph.is_tensor(x) or n < 1:
+        raise ValueError(f"expected a tensor and a step from 1 up, not {n}")
+    return tensor_op(Op.EVERY_NTH, [x], (len(range(0, x.numel(), n)),), int(n))
 
 
 @_primitive

@@ -361,13 +361,14 @@ def _update(optimizer: Optimizer, found_inf: Tensor | None, *, compiling: bool) 
 def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     state, saved_groups = state_dict["state"], state_dict["param_groups"]
     checkpoint.make_readable(state)
-    for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+    stepper = optimizer._xla_optim_stepper
+    recipes = stepper.recipes(saved_groups)
+    for recipe, group, saved in zip(recipes, optimizer.param_groups, saved_groups, strict=True):
         for param, key in zip(group["params"], saved["params"], strict=True):
             if key in state:
-                state[key] = platform_of(param.device).for_saving(state[key], param)
-    stepper = optimizer._xla_optim_stepper
+                state[key] = checkpoint.for_saving(recipe.rule, state[key], param)
     stepper.shared.save(groups_of(optimizer), saved_groups)
-    group_scalars.as_numbers(stepper.recipes(saved_groups), saved_groups)
+    group_scalars.as_numbers(recipes, saved_groups)
 
 
 def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, Any]:

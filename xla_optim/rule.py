@@ -53,6 +53,9 @@ class Rule:
     switches: ClassVar[tuple[str, ...]] = ()
     """Numeric options that bring state with them. See `Hyper.has_used`."""
 
+    optimizer_options: ClassVar[tuple[str, ...]] = ()
+    """Options that all groups take from the first, as the state of the whole optimizer needs."""
+
     extra_options: ClassVar[Mapping[str, Any]] = {}
     """Keyword options, with their defaults, that a group holds only when they are set."""
 
@@ -61,6 +64,12 @@ class Rule:
 
     wide_state: ClassVar[tuple[str, ...]] = ()
     """Tensors to keep in float32 for 16-bit parameters, and numbers to keep in float64."""
+
+    exact_state: ClassVar[tuple[str, ...]] = ()
+    """Tensors that `state_dtype` must not make less exact than their parameter."""
+
+    flat_in_checkpoints: ClassVar[tuple[str, ...]] = ()
+    """Tensors that another library keeps flattened. State dicts have them so, unless sharded."""
 
     divides_by_state: ClassVar[bool] = True
     """Whether state that underflows to zero gives a huge step, so that float16 is refused."""

@@ -38,9 +38,9 @@ _forced: dict[str, Any] = {}
 
 
 def swap_optimizers(*, capture: bool = False, options: Mapping[str, Any] | None = None) -> None:
-    """From now on, constructing one of torch.optim's optimizers, a syncfree one or transformers'
-    Adafactor gives ours, here and in child processes. It also swaps torch's gradient clipping and
-    turns the shim on. `xla-optim run` does this.
+    """From now on, constructing one of torch.optim's optimizers, a syncfree one, transformers'
+    Adafactor or Prodigy gives ours, here and in child processes. It also swaps torch's gradient
+    clipping and turns the shim on. `xla-optim run` does this.
 
     `capture` captures the models that are trained. `options`, such as `{"rounding": "stochastic"}`,
     apply to every swapped optimizer.
@@ -54,6 +54,7 @@ def swap_optimizers(*, capture: bool = False, options: Mapping[str, Any] | None 
         _swap(getattr(torch.optim, name, None))
     # A half-imported transformers lacks the class. The start-up hook then calls this again.
     after_import("transformers.optimization", lambda module: _swap(vars(module).get("Adafactor")))
+    after_import("prodigyopt.prodigy", lambda module: _swap(vars(module).get("Prodigy")))
     after_import("torch_xla.amp.syncfree", _swap_syncfree)
     swap_clipping()
     after_import("torch_xla", _after_torch_xla)
@@ -98,14 +99,16 @@ class StandIn(Optimizer):
             return super().__reduce_ex__(protocol)
         checkpoint.make_readable(self.state)
         state = torch.optim.Optimizer.__getstate__(self)
-        if kind.__module__.startswith("torch"):  # torch's step needs state of one dtype.
-            state["state"] = defaultdict(
-                dict,
-                {
-                    p: _with_torchs_dtypes(p, recoding.as_floats(self.rule, x, p))
-                    for p, x in self.state.items()
-                },
-            )
+        is_torchs = kind.__module__.startswith("torch")  # Its step needs state of one dtype.
+        state["state"] = defaultdict(dict)
+        for param, entries in self.state.items():
+            if isinstance(param, torch.Tensor):
+                entries = recoding.as_floats(self.rule, entries, param)
+                flat = {
+                    x: entries[x].flatten() for x in self.rule.flat_in_checkpoints if x in entries
+                }
+                entries = entries | flat if flat else entries
+            state["state"][param] = _with_torchs_dtypes(param, entries) if is_torchs else entries
         return operator.methodcaller("__new__", kind), (kind,), state
 
 
@@ -196,6 +199,8 @@ def _swap(kind: Any) -> None:
                 _notify_once(
                     f"keeping {library}.{kind.__name__}, which was given text for {text[0]}="
                 )
+            elif "fsdp_in_use" in theirs and (kwargs.get("fsdp_in_use") or _may_use_fsdp()):
+                _notify_once(f"keeping {library}.{kind.__name__}, which may have to serve FSDP")
             elif step.is_patched() or _is_patched(kind.__init__):
                 _notify_once(f"keeping {library}.{kind.__name__}, whose methods have been replaced")
             else:
@@ -210,10 +215,20 @@ def _swap(kind: Any) -> None:
     kind.__new__ = staticmethod(new)
 
 
+def _may_use_fsdp() -> bool:
+    """prodigyopt adds up its sums over the ranks of torch's first FSDP, which runs only on CUDA."""
+    distributed = torch.distributed
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and "nccl" in distributed.get_backend()
+    )
+
+
 def _is_patched(method: Any) -> bool:
     """Whether the method is, or wraps, code from outside its library, which we would not run."""
     home = getattr(method, "__globals__", {}).get("__name__", "")
-    if not home.startswith(("torch.", "torch_xla.", "transformers.", "typing")):
+    if not home.startswith(("torch.", "torch_xla.", "transformers.", "prodigyopt.", "typing")):
         return True
     return hasattr(method, "__wrapped__") and _is_patched(method.__wrapped__)
 

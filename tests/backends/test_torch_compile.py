@@ -23,7 +23,7 @@ def scheduled(optimizer, step_function, steps, via=None):
         group = optimizer.param_groups[0]
         group["lr"] = 0.01 / (step + 1)
         if "betas" in group:
-            group["betas"] = (0.9 - 0.05 * step, 0.99 - 0.01 * step)
+            group["betas"] = (0.9 - 0.05 * step, 0.99 - 0.01 * step, *group["betas"][2:])
         give_grads(params_of(optimizer), step, via=via)
         step_function()
     return optimizer

@@ -38,12 +38,13 @@ def unseen_shapes():
 
 def scramble(group, step):
     """Moves every number, through the values that torch_xla treats specially."""
+    static = ("ns_steps", "slice_p")
     wave = (0.0, 1.0, 0.5, 1e-5, abs(math.sin(step)))
     for place, (name, value) in enumerate(group.items()):
         new = wave[(step + place * (step // 5)) % 5]
         if name == "betas":
-            group[name] = (new * 0.99, wave[step % 5] * 0.99)
-        elif isinstance(value, float | int) and not isinstance(value, bool) and name != "ns_steps":
+            group[name] = (new * 0.99, wave[step % 5] * 0.99, *value[2:])
+        elif isinstance(value, float | int) and not isinstance(value, bool) and name not in static:
             group[name] = new
 
 

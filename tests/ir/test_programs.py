@@ -42,8 +42,8 @@ def test_expanding_leaves_no_composite_primitive():
     assert not {node.op for node in program.expanded.update.body} & COMPOSITE
 
 
-# Generated kernels take no program with matrices, and get their seeds as coefficients.
-_NEVER_IN_KERNELS = {*PRODUCTS, Op.PERMUTE, Op.SEED}
+# Generated kernels take no program that reorders elements, and get their seeds as coefficients.
+_NEVER_IN_KERNELS = {*PRODUCTS, Op.PERMUTE, Op.EVERY_NTH, Op.SEED}
 _SPELLED = {
     "torch": interpreter.TORCH_PRIMITIVES,
     "xla": lowering.PRIMITIVES,

@@ -204,7 +204,18 @@ def test_init_state_takes_no_step_and_changes_no_result(case, device):
     assert_identical(train(early, 2), late)
 
 
-@cases.over([c for c in cases.ALL if c.elementwise and c.name != "Lion" and "lr" not in c.options])
+def test_a_sum_over_all_parameters_is_not_passed_off_as_differentiable():
+    with pytest.raises(ValueError, match="not differentiable"):
+        train(xla_optim.Prodigy(make_params([(2,)]), differentiable=True), 1)
+
+
+@cases.over(
+    [
+        c
+        for c in cases.ALL
+        if c.elementwise and c.name not in ("Lion", "Prodigy") and "lr" not in c.options
+    ]
+)
 def test_differentiable(case):
     def step(param, grad, lr):
         param = param.clone()

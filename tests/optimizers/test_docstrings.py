@@ -18,6 +18,8 @@ _EQUATION_CASES = [
     *((name, _DECAY | {"eps": 0.01}) for name in ("NAdam", "RAdam", "RMSprop", "Muon")),
     *((name, _DECAY) for name in ("Adafactor", "Lion", "SGD")),
     ("Adagrad", _DECAY | {"eps": 0.01, "lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ("AdEMAMix", _DECAY | {"eps": 0.01, "beta3_warmup": 6, "alpha_warmup": 4}),
+    ("Prodigy", _DECAY | {"eps": 0.01, "d0": 0.1, "d_coef": 50.0}),
     ("ASGD", _DECAY | {"lambd": 0.1, "t0": 3}),
     ("LAMB", {"trust_ratio": False}),
     ("Muon", {"nesterov": False}),
@@ -39,6 +41,9 @@ _FUNCTIONS = {
     "max": _on_tensors(torch.maximum),
     "min": _on_tensors(torch.minimum),
     "sqrt": _on_tensors(torch.sqrt),
+    "exp": _on_tensors(torch.exp),
+    "log": _on_tensors(torch.log),
+    "sum": torch.sum,
     "sign": torch.sign,
     "norm": torch.linalg.vector_norm,
     "where": lambda test, a, b: _on_tensors(lambda a, b: torch.where(test, a, b))(a, b),
@@ -84,7 +89,7 @@ def test_the_equations_are_what_a_step_computes(name, options):
         start = torch.randn(shape, dtype=torch.float64)
         param = torch.nn.Parameter(start.clone())
         optimizer = BY_NAME[name]([param], **{"lr": 0.05, "foreach": False} | options)
-        names = _starting_values(optimizer) | {"p": start.clone()}
+        names = _starting_values(optimizer) | {"p": start.clone(), "p0": start}
         for t in range(1, 9):
             param.grad = torch.randn_like(param)
             exec(textwrap.dedent(block), names := names | {"t": t, "grad": param.grad.clone()})
@@ -102,10 +107,10 @@ def _starting_values(optimizer):
         group["eps"] = (torch.finfo(torch.float64).eps, group["eps"][1])
     return {
         **_FUNCTIONS,
-        **dict.fromkeys(("m", "v", "u", "b", "row", "col", "ax", "previous"), 0),
+        **dict.fromkeys(("m", "v", "u", "b", "row", "col", "ax", "previous", "s", "r"), 0),
         **dict.fromkeys(("mu", "mu_product"), 1),
         **dict.fromkeys(("eta", "size"), group["lr"]),
-        **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False)),
+        **dict(zip(("beta1", "beta2", "beta3"), group.get("betas", ()), strict=False)),
         "total": group.get("initial_accumulator_value"),
         **group,
     }

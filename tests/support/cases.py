@@ -107,6 +107,12 @@ _TABLE = {
         {},
         {"warmup_steps": 5, "weight_decay": 0.1, "r": 0.5, "weight_lr_power": 1.0},
     ],
+    "AdEMAMix": [{}, {"lr": 1e-2, "beta3_warmup": 6, "alpha_warmup": 4, "weight_decay": 0.1}],
+    # From the default estimate, a few steps would move the weights by less than the tolerance.
+    "Prodigy": [
+        {"d0": 1e-2},
+        {"d0": 1e-2, "d_coef": 5.0, "weight_decay": 0.1, "use_bias_correction": True, "beta3": 0.9},
+    ],
 }
 ALL = [Case(name, options) for name, rows in _TABLE.items() for options in rows]
 ONE_EACH = [Case(name, rows[0]) for name, rows in _TABLE.items()]

@@ -174,6 +174,79 @@ class LAMB(_Reference):
         return x - float(group["lr"]) * (x_norm / u_norm if x_norm and u_norm else 1.0) * u
 
 
+class AdEMAMix(_Reference):
+    DEFAULTS = {  # noqa: RUF012
+        "lr": 1e-3,
+        "betas": (0.9, 0.999, 0.9999),
+        "alpha": 5.0,
+        "beta3_warmup": None,
+        "alpha_warmup": None,
+        "eps": 1e-8,
+        "weight_decay": 0.0,
+    }
+
+    def update(self, theta, g, state, group):
+        (beta1, beta2, beta3), alpha = group["betas"], group["alpha"]
+        t = state["step"] = state.get("step", 0.0) + 1
+        if t < (length := group["beta3_warmup"] or 0):
+            start, end = (np.log(0.5) / np.log(beta) for beta in (beta1, beta3))  # Half-lives.
+            beta3 = 0.5 ** (1 / (start + (end - start) * t / length))
+        alpha *= min(1, t / (group["alpha_warmup"] or 1))
+        m1 = state["exp_avg"] = beta1 * state.get("exp_avg", 0.0) + (1 - beta1) * g
+        m2 = state["exp_avg_slow"] = beta3 * state.get("exp_avg_slow", 0.0) + (1 - beta3) * g
+        v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0.0) + (1 - beta2) * g**2
+        u = (m1 / (1 - beta1**t) + alpha * m2) / (np.sqrt(v / (1 - beta2**t)) + group["eps"])
+        return theta - float(group["lr"]) * (u + group["weight_decay"] * theta)
+
+
+class Prodigy(_Reference):
+    """The paper's Adam version. Unlike prodigyopt, it lets the groups have different rates."""
+
+    DEFAULTS = {  # noqa: RUF012
+        "lr": 1.0,
+        "betas": (0.9, 0.999),
+        "beta3": None,
+        "eps": 1e-8,
+        "weight_decay": 0.0,
+        "use_bias_correction": False,
+        "d0": 1e-6,
+        "d_coef": 1.0,
+    }
+
+    @torch.no_grad()
+    def step(self):
+        first = self.param_groups[0]
+        (beta1, beta2), d0 = first["betas"], first["d0"]
+        beta3, k, d = first["beta3"] or beta2**0.5, first.get("k", 0) + 1, first.get("d", d0)
+        scale = (1 - beta2**k) ** 0.5 / (1 - beta1**k) if first["use_bias_correction"] else 1
+        r, size, found = beta3 * first.get("d_numerator", 0.0), 0.0, []
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                x, g = param.double(), param.grad.double() * (-1 if group["maximize"] else 1)
+                state = {key: value.double() for key, value in self.state[param].items()}
+                rate, x0 = d * scale * float(group["lr"]), state.setdefault("p0", x.flatten())
+                state["s"] = beta3 * state.get("s", 0) + d / d0 * rate * g.flatten()
+                state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * d * g
+                state["exp_avg_sq"] = (
+                    beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * (d * g) ** 2
+                )
+                state["step"] = state.get("step", torch.tensor(0.0)) + 1
+                r += d / d0 * rate * float(g.flatten() @ (x0 - x.flatten()))
+                size += float(state["s"].abs().sum())
+                self.state[param] = {
+                    n: x.to(state_dtype(n, param), copy=True) for n, x in state.items()
+                }
+                found.append((param, state, rate, group))
+        d = max(d, first["d_coef"] * r / size) if size else d
+        for param, state, rate, group in found:
+            direction = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + d * group["eps"])
+            param.copy_(
+                param.double() - rate * (direction + group["weight_decay"] * param.double())
+            )
+        for group in self.param_groups:
+            group.update({"k": k, "d": d, "d_numerator": r} if size else {})
+
+
 class Muon(_Reference):
     """Stands in where torch is older than 2.9. The iteration is in bfloat16, as Muon's is."""
 

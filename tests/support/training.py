@@ -12,7 +12,7 @@ import torch
 QUICK_COMPILE = {"XLA_FLAGS": f"--xla_backend_optimization_level=0 {os.getenv('XLA_FLAGS', '')}"}
 
 
-IN_GROUPS = ("weight_sum", "lr_max")
+IN_GROUPS = ("weight_sum", "lr_max", "d")
 
 
 def to_device(tensor, device):
@@ -69,7 +69,8 @@ def train(optimizer, steps, *, start=0, via=None, missing=lambda step: (), after
 def state_with_groups(state_dict):
     state = dict(state_dict["state"])
     for group in state_dict["param_groups"]:
-        shared = {x: torch.tensor(group[x], dtype=torch.float64) for x in IN_GROUPS if x in group}
+        kept = IN_GROUPS if "k" in group else ()  # Adafactor has an option `d`.
+        shared = {x: torch.tensor(group[x], dtype=torch.float64) for x in kept if x in group}
         state.update({key: state[key] | shared for key in group["params"] if state.get(key)})
     return state
 

@@ -35,6 +35,8 @@ FEATURES = [
     (cases.Case("TransformersAdafactor", {"beta1": 0.9}), torch.float32),
     (cases.Case("AdamWScheduleFree", {}), torch.float32),
     (cases.Case("AdamW", {"state_dtype": torch.bfloat16}), torch.float64),
+    (cases.Case("AdamW", {"state_bits": 8, **GUARDS}), torch.float32),
+    (cases.Case("RMSprop", {"state_bits": 8}), torch.bfloat16),
 ]
 FUSED = [case for case in cases.ALL if case.name != "Muon"]
 

@@ -110,6 +110,10 @@ class Platform:
     def for_saving(self, state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
         return state
 
+    def flattened(self, tensor: Tensor) -> Tensor:
+        """For a state dict. A sharded tensor keeps its shape."""
+        return tensor.reshape(-1) if is_plain(tensor) else tensor
+
     def mend_planners(self, group_keys: tuple[str, ...]) -> None:
         """Has torch.distributed.checkpoint keep all of the state, and these keys of groups."""
         checkpoint_planners.load_group_keys(group_keys, spmd=False)

@@ -14,7 +14,7 @@ from xla_optim.ir.primitives import COMPARISONS, PRODUCTS, Op
 
 SEEDS, SEED_STRIDE = 2**24, 0x9E3779
 # On torch, their result may share memory with their argument.
-VIEW_OPS = (Op.RESHAPE, Op.PERMUTE, Op.ROUND_TO, Op.AS_BITS, Op.FROM_BITS)
+VIEW_OPS = (Op.RESHAPE, Op.PERMUTE, Op.EVERY_NTH, Op.ROUND_TO, Op.AS_BITS, Op.FROM_BITS)
 
 _OPERATORS: dict[Op, Callable[..., Any]] = {
     Op.DIV: operator.truediv,
@@ -65,6 +65,7 @@ _TORCH_WITH_ATTRIBUTE: dict[Op, Callable[[Tensor, Any, torch.dtype], Tensor]] = 
     Op.MAX: lambda x, dims, _: x.amax(dims or (), keepdim=dims is not None),
     Op.RESHAPE: lambda x, shape, _: x.reshape(shape),
     Op.PERMUTE: lambda x, order, _: x.permute(order),
+    Op.EVERY_NTH: lambda x, stride, _: x.reshape(-1)[::stride],
 }
 TORCH_PRIMITIVES = frozenset(
     {*_TORCH_TAKING_NUMBERS, *_TORCH, *_TORCH_WITH_ATTRIBUTE, *PRODUCTS, *_CASTS, Op.IOTA, Op.FULL}

@@ -39,6 +39,7 @@ def from_stored_state(param: Node, state: Iterable[Node]) -> Node:
         for x in kept
         if x.args[2].args and x.args[2].level is Level.TENSOR and x.args[2].dims == x.dims
     }
+    new |= {node: node for node in schedule([updated]) if node.op is Op.TOTAL}
     for node in schedule([updated], new):
         args = tuple([new.get(arg, arg) for arg in node.args])
         new[node] = node if args == node.args else dataclasses.replace(node, args=args)

@@ -62,6 +62,7 @@ class Op(enum.Enum):
     MAX = enum.auto()
     RESHAPE = enum.auto()
     PERMUTE = enum.auto()
+    EVERY_NTH = enum.auto()
     MATMUL = enum.auto()
     ADDMM = enum.auto()
     # Over all parameters. Splitting a program into phases turns it into a global.
@@ -83,4 +84,4 @@ HASHING = frozenset({Op.IMUL, Op.IADD, Op.IAND, Op.XOR, Op.SHR, Op.SIGN_MASK})
 COMPOSITE = frozenset({Op.SIGN, Op.MAXIMUM, Op.MINIMUM, Op.LERP})
 REDUCTIONS = frozenset({Op.SUM, Op.NORM, Op.MAX})
 PRODUCTS = frozenset({Op.MATMUL, Op.ADDMM})
-SHAPED = REDUCTIONS | PRODUCTS | {Op.IOTA, Op.RESHAPE, Op.PERMUTE}
+SHAPED = REDUCTIONS | PRODUCTS | {Op.IOTA, Op.RESHAPE, Op.PERMUTE, Op.EVERY_NTH}

@@ -44,9 +44,9 @@ def check_bounds(*bounds: tuple[str, Scalar, str, float]) -> None:
             raise ValueError(f"{title} should be {relation} {bound} but is: {value}")
 
 
-def check_betas(betas: Sequence[Scalar]) -> None:
-    if len(betas) != 2:
-        raise ValueError(f"betas must be two numbers, not {betas}")
+def check_betas(betas: Sequence[Scalar], count: int = 2) -> None:
+    if len(betas) != count:
+        raise ValueError(f"betas must be {'two' if count == 2 else count} numbers, not {betas}")
     for index, beta in enumerate(betas):
         check_number(f"betas[{index}]", beta)
         if not 0 <= _read(beta) < 1:

@@ -15,6 +15,7 @@ from xla_optim.backends.platforms import by_platform, platform_of
 from xla_optim.backends.scalars import FLOAT32_COUNTS_TO
 from xla_optim.compat.tensors import has_data, is_plain, storage_id
 from xla_optim.ir.graph import Kind
+from xla_optim.rule import Rule
 from xla_optim.state import counts, placement
 
 
@@ -22,6 +23,17 @@ def make_readable(states: Mapping[Any, Any]) -> None:
     entries = (x for state in states.values() if isinstance(state, dict) for x in state.values())
     for platform, tensors in by_platform(x for x in entries if isinstance(x, Tensor)):
         platform.make_readable(tensors)
+
+
+def for_saving(rule: Rule, state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
+    """A parameter's state as a state dict has it."""
+    state = platform_of(param.device).for_saving(state, param)
+    flat = {
+        key: platform_of(state[key].device).flattened(state[key])
+        for key in rule.flat_in_checkpoints
+        if key in state and state[key].ndim != 1
+    }
+    return state | flat if flat else state
 
 
 def check_keys(saved: Mapping[Any, Any], keys: Sequence[Any]) -> None:

@@ -24,6 +24,10 @@ def check(program: Program, member: Member) -> None:
     program.rule.repair(state, program.initial)
     for key in filter(state.__contains__, program.initial):
         shape = tuple(state[key].shape) if isinstance(state[key], Tensor) else None
+        if key in program.rule.flat_in_checkpoints and shape == (
+            member.param.numel(),
+        ) != state_shape(program, key, member.param):
+            state[key] = state[key].reshape(shape := member.param.shape)
         if key in program.scalars:
             fits = shape in ((), (1,)) or isinstance(state[key], numbers.Real)
             expected = "one number"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xla_optim import options
 from xla_optim.backends.batch import Batch, Member, Traits
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.ir.graph import Level
@@ -38,7 +39,8 @@ class Batcher:
         present = [entry for entry, _ in chosen] or entries(groups)
         self.device = lead_device({x.param.device for x in present} or {torch.device("cpu")})
         # The host reads a CPU tensor for nothing, and so can go on keeping the counts.
-        level = Level.HOST if self.device.type == "cpu" else Level.DEVICE
+        is_capturable = any(options.get(group, "capturable") for group in groups)
+        level = Level.HOST if self.device.type == "cpu" and not is_capturable else Level.DEVICE
         self._requests = [
             Request(x.rule, x.transforms, own.structure, kinds(x, group), given, level)
             for x, group, own in zip(recipes, groups, read, strict=True)
@@ -116,6 +118,10 @@ class Batcher:
         if request.group_scalars:
             request = request._replace(group_level=self.group_scalars.level)
         program = trace(request, tuple(param.shape))
+        if program.measures and options.get(group, "differentiable"):
+            raise ValueError(
+                f"{recipe.owner} sums over all parameters, which is not differentiable"
+            )
         if param.is_complex():
             if not program.elementwise:
                 raise RuntimeError(f"{recipe.owner} does not support complex parameters")

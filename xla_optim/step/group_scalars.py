@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xla_optim import options
 from xla_optim.backends.batch import GlobalNumbers
 from xla_optim.backends.platform import Platform
 from xla_optim.backends.platforms import platform_of
@@ -46,6 +47,20 @@ def check(recipe: Recipe, group: Mapping[str, Any], index: int) -> None:
         value = group[key]
         if not (isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)):
             raise ValueError(f"{key!r} of group {index} must be one number, not {value!r}")
+
+
+def with_optimizer_options(recipes: Sequence[Recipe], groups: Groups) -> Groups:
+    """The groups, with the first one's values for the options that hold for all of them."""
+    result = list(groups)
+    for recipe in (recipe for recipe in set(recipes) if recipe.rule.optimizer_options):
+        first, *others = (index for index, own in enumerate(recipes) if own is recipe)
+        shared = {x: groups[first][x] for x in recipe.rule.optimizer_options if x in groups[first]}
+        for index in others:
+            result[index] = groups[index] | shared
+            for name, value in shared.items():
+                if not options.same(groups[index].get(name, value), value):
+                    recipe.warn_once(f"{recipe.owner} takes {name} from its first group alone")
+    return result
 
 
 def as_numbers(recipes: Sequence[Recipe], groups: Groups) -> None:
@@ -115,10 +130,10 @@ class GroupScalars:
     def are_on_host(self) -> bool:
         return bool(self._parts) and self.level is Level.HOST
 
-    def bind(self, groups: Groups, options: Numbers) -> Numbers | None:
+    def bind(self, groups: Groups, values: Numbers) -> Numbers | None:
         """Each group's options and then its scalars, or None if the scalars have moved."""
         found: dict[tuple[int, str], Number] = {}
-        result = list(options)
+        result = list(values)
         for part in self._parts:
             places = list(zip(part.homes, part.inputs, strict=True))
             for home, key in places:
@@ -127,7 +142,7 @@ class GroupScalars:
                     return None
                 if (home, key) not in found:
                     found[home, key] = self._placed(value, part.inputs[key].kind)
-            result[part.group] = [*options[part.group], *map(found.__getitem__, places)]
+            result[part.group] = [*values[part.group], *map(found.__getitem__, places)]
         return result
 
     def advance(self, numbers: Numbers, global_numbers: GlobalNumbers) -> Updates:

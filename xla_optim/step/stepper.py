@@ -106,7 +106,10 @@ class Stepper:
         return outcome
 
     def read(self, groups: Groups) -> list[Settings]:
-        return self._reader.read(groups, self.recipes(groups), self.shared.switches)
+        recipes = self.recipes(groups)
+        return self._reader.read(
+            group_scalars.with_optimizer_options(recipes, groups), recipes, self.shared.switches
+        )
 
     def batches(
         self,

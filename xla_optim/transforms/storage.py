@@ -66,6 +66,8 @@ class Storage(Transform):
         for key in keys:
             is_wide = key in trace.rule.wide_state and not trace.options["state_dtype"]
             if dtype := trace.dtype if is_wide else self._dtype():
+                if key in trace.rule.exact_state and dtype.itemsize <= trace.param_dtype.itemsize:
+                    dtype = trace.param_dtype
                 # Rounded to nearest, a bfloat16 average with a beta of 0.999 would never decay.
                 rounds_from = trace.dtype if self._is_narrow(dtype) else None
                 codecs.append(FloatCodec(key, dtype, rounds_from=rounds_from))

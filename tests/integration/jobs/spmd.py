@@ -1,6 +1,7 @@
 """SPMD and FSDPv2 on four CPU devices, against torch.optim."""
 
 import copy
+import itertools
 import os
 import re
 import sys
@@ -94,9 +95,15 @@ def every_rule():
         with xla_counts() as counts:
             train_sharded(ours, range(3))
         assert (counts.compiles, counts.host_reads, counts.executions) == (1, 0, 3), (case, counts)
-        assert not case.elementwise or not newest_collectives(), (case, newest_collectives())
+        needed = {"all-reduce"} if case.name == "Prodigy" else set()
+        assert not case.elementwise or newest_collectives() == needed, (case, newest_collectives())
         assert_sharded_like_params(ours)
-        assert_same(ours, train(case.reference(make_params(SHAPES)), 3), **case.tolerance)
+        actual, expected = snapshot(ours), snapshot(train(case.reference(make_params(SHAPES)), 3))
+        for entry, key in itertools.product(
+            actual["state"].values(), ours.rule.flat_in_checkpoints
+        ):
+            entry[key] = entry[key].flatten()  # Sharded entries keep their shape.
+        assert_same(actual, expected, **case.tolerance)
 
 
 def clipping():
@@ -259,6 +266,51 @@ def checkpoints():
         assert_same(train_sharded(back, range(2, 4)), train(theirs, 2, start=2), **case.tolerance)
 
 
+def eight_bits():
+    """Codes shard like their parameter, move to another mesh, and convert to floats and back."""
+
+    def build(params, **options):
+        return xla_optim.AdamW(params, lr=0.1, **options)
+
+    def assert_close_to(optimizer, expected):
+        # The noise is the same, so only a last bit can make a rare code differ.
+        found = snapshot(optimizer)
+        torch.testing.assert_close(found["params"], expected["params"], rtol=0, atol=0.02)
+        pairs = zip(found["state"].values(), expected["state"].values(), strict=True)
+        assert sum(int((a["moment_codes"] != b["moment_codes"]).sum()) for a, b in pairs) < 5
+
+    first, path = build(sharded_params(), state_bits=8), FOLDER / "eight"
+    with xla_counts() as counts:
+        train_sharded(first, range(3))
+    assert (counts.compiles, counts.host_reads, newest_collectives()) == (1, 0, set()), counts
+    assert_sharded_like_params(first)
+    dcp.save(first.state_dict(), checkpoint_id=path, planner=xc.SPMDSavePlanner())
+    params = [x.requires_grad_() for x in sharded(snapshot(first)["params"], LINE)]
+    resumed = build(params, state_bits=8)
+    resumed.init_state()
+    contents = resumed.state_dict()
+    dcp.load(contents, checkpoint_id=path, planner=xc.SPMDLoadPlanner())
+    resumed.load_state_dict(contents)
+    assert_sharded_like_params(resumed)
+    whole = train(build(make_params(SHAPES), state_bits=8), 5)
+    assert_close_to(train_sharded(resumed, range(3, 5), LINE), snapshot(whole))
+
+    floats, codes = build(params), build(params, state_bits=8)
+    floats.load_state_dict(resumed.state_dict())
+    codes.load_state_dict(floats.state_dict())
+    for optimizer, key in ((floats, "exp_avg_sq"), (codes, "moment_codes")):
+        assert spec_of(optimizer.state[params[0]][key]) == spec_of(params[0])
+
+    replicated = [x.detach().to("xla").requires_grad_() for x in make_params(SHAPES)]
+    zero = build(replicated, state_bits=8)
+    zero.shard_state(LINE, "x")
+    train(zero, 5)
+    torch_xla.sync(wait=True)
+    shards = xs.XLAShardedTensor(zero.state[replicated[0]]["moment_codes"]).local_shards
+    assert [(x.data.shape, x.data.dtype) for x in shards] == [((2, 12), torch.int16)] * 4
+    assert_close_to(zero, snapshot(whole))
+
+
 def factors_and_counts():
     """TransformersAdafactor's factors lack a dimension, and a count is not in a new state dict."""
     kind, path = xla_optim.TransformersAdafactor, FOLDER / "factors"
@@ -330,7 +382,7 @@ for check in {
     "training": [every_rule, features, fsdp_v2],
     "checkpoints": [checkpoints, factors_and_counts],
     "host_memory": [host_memory],
-    "sharded_state": [clipping, sharded_state],
+    "sharded_state": [clipping, sharded_state, eight_bits],
 }[sys.argv[1]]:
     check()
 print("passed")

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, Operands, Step
+from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
 from xla_optim.backends.eager.joined import Joined
 from xla_optim.backends.eager.listing import Instruction, Listing, Merged, execute, listing
 from xla_optim.backends.native import NativeRunner, obstacle_to_lists
-from xla_optim.backends.protocol import Backend, Runner
+from xla_optim.backends.protocol import Backend, PartialTotals, Runner
 from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import as_real, element_index
 from xla_optim.ir import interpreter
-from xla_optim.ir.graph import Kind, Node
+from xla_optim.ir.graph import Kind, Node, Total
 from xla_optim.ir.primitives import PRODUCTS, SHAPED, Op
+from xla_optim.ir.program import Phase
 
 # A chunk's size in elements. On CPU its temporaries must stay in the cache. On accelerators it is
 # larger, because launches cost more there than memory does.
@@ -76,19 +77,45 @@ class ForeachRunner(NativeRunner):
         self.walks_memory = batch.program.elementwise and is_dense
         super().__init__(batch, step)
         self._joined = Joined(batch) if self.walks_memory else None
+        phases = {depth: batch.program.measures[depth] for depth in self._measuring}
+        self._by_element = {
+            depth: terms
+            for depth, phase in phases.items()
+            if self.walks_memory and (terms := _element_terms(phase))
+        }
+
+    def measure(self, bound: Operands, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
+        if depth not in self._by_element:
+            return super().measure(bound, global_numbers, depth)
+        scalars, total, dtype = self._measuring[depth], self._platform.total, self._program.dtype
+        values, by_element = scalars.evaluate(bound, global_numbers), self._by_element[depth]
+        parts: dict[Total, list[Tensor]] = defaultdict(list)
+        for chunk in self._chunks(bound, values, by_element):
+            results, _ = self._run(chunk, _columns_of(chunk), values, by_element)
+            for name, terms in zip(by_element.totals, results, strict=True):
+                parts[name].append(total(name.combine, terms, dtype))
+        phase = self._program.measures[depth]
+        for name, node in zip(phase.totals, phase.outputs, strict=True):
+            if node.dims is not None:  # One number for each member, however it is cut into chunks.
+                number = scalars.on_device(node.args[0], values[node.args[0]])
+                parts[name].append(number.expand(len(self._params)))
+        return [(name, total(name.combine, terms, dtype)) for name, terms in parts.items()]
 
     def _launch(self, operands: Operands, values: Values) -> None:
+        for chunk in self._chunks(operands, values, self._program.update):
+            self._update(chunk, values)
+
+    def _chunks(self, operands: Operands, values: Values, phase: Phase) -> Iterator[list[Piece]]:
         rows = self._rows(operands)
         if self._batch.dtype.is_complex:
             rows = [list(map(as_real, row)) for row in rows]
-        for places in self._with_equal_coefficients(values):
+        for places in self._with_equal_coefficients(values, phase):
             pieces = [Piece(place, rows[place], 0) for place in places]
-            for chunk in chunks(pieces, self._batch.device, split=self._program.elementwise):
-                self._update(chunk, values)
+            yield from chunks(pieces, self._batch.device, split=self._program.elementwise)
 
-    def _with_equal_coefficients(self, values: Values) -> Iterable[Iterable[int]]:
+    def _with_equal_coefficients(self, values: Values, phase: Phase) -> Iterable[Iterable[int]]:
         """The members, grouped so that each host coefficient is one Python number."""
-        found = (values[node] for node in self._program.update.coefficients)
+        found = (values[node] for node in phase.coefficients)
         vectors = [value.tolist() for value in found if isinstance(value, np.ndarray)]
         if not vectors:
             return [range(len(self._params))]
@@ -97,10 +124,11 @@ class ForeachRunner(NativeRunner):
             groups[row].append(place)
         return groups.values()
 
-    def _update(self, chunk: list[Piece], values: Values) -> None:
-        program, phase, members = self._program, self._program.update, self._batch.members
-        columns = list(map(list, zip(*(piece.tensors for piece in chunk), strict=True)))
-        targets = columns[: len(phase.outputs)]
+    def _run(
+        self, chunk: list[Piece], columns: list[list[Tensor]], values: Values, phase: Phase
+    ) -> tuple[list[list[Tensor]], Joined | None]:
+        """The phase's outputs. If the pieces were joined, each is one tensor for all of them."""
+        program, members = self._program, self._batch.members
         coefficients = [
             [values[node][piece.place] for piece in chunk]
             if isinstance(values[node], Tensor) and values[node].ndim
@@ -118,7 +146,13 @@ class ForeachRunner(NativeRunner):
         elif phase.uses_index:
             index = list(map(element_index, columns[-1], firsts))
         inputs = [_as_dtype(column, program.dtype) for column in columns]
-        results = _ListOps(inputs, [index, *coefficients], program.dtype).run(code)
+        machine = _ListOps(inputs, [index, *coefficients], program.dtype, writes=not phase.totals)
+        return machine.run(code), joined
+
+    def _update(self, chunk: list[Piece], values: Values) -> None:
+        columns = _columns_of(chunk)
+        results, joined = self._run(chunk, columns, values, self._program.update)
+        targets = columns[: len(results)]
         if joined:
             for target, result in zip(targets, results, strict=True):
                 joined.scatter(result[0], target)
@@ -133,6 +167,20 @@ class ForeachRunner(NativeRunner):
         for target, result in zip(targets, results, strict=True):
             if result is not target:
                 torch._foreach_copy_(target, result)
+
+
+def _columns_of(chunk: list[Piece]) -> list[list[Tensor]]:
+    return list(map(list, zip(*(piece.tensors for piece in chunk), strict=True)))
+
+
+def _element_terms(phase: Phase) -> Phase | None:
+    """The totals whose terms have the parameter's shape, if all others add up a coefficient."""
+    pairs = list(zip(phase.outputs, phase.totals, strict=True))
+    shaped = {total: node for node, total in pairs if node.dims is None}
+    others = [node for node, total in pairs if total not in shaped]
+    if shaped and all(x.op is Op.FULL and x.args[0] in phase.coefficients for x in others):
+        return Phase(tuple(shaped.values()), tuple(shaped))
+    return None
 
 
 def _goes_one_by_one(
@@ -156,10 +204,13 @@ class _ListOps:
     A register holds a list with one tensor for each piece, or one number for them all.
     """
 
-    def __init__(self, inputs: list[list[Tensor]], others: list[Any], dtype: torch.dtype) -> None:
+    def __init__(
+        self, inputs: list[list[Tensor]], others: list[Any], dtype: torch.dtype, *, writes: bool
+    ) -> None:
         self._registers: list[Any] = [*inputs, *others]
         self._params, self._dtype = inputs[0], dtype
-        self._read_only = range(len(inputs) - 1, len(self._registers))  # Gradients and `others`.
+        # An update may overwrite all inputs but the gradients.
+        self._read_only = range(len(inputs) - 1 if writes else 0, len(self._registers))
         self._narrow: set[int] = set()  # A chain of 16-bit products is widened only at its end.
 
     def run(self, code: Listing) -> list[list[Tensor]]:

@@ -20,6 +20,8 @@ def axes_of(program: Program, phase: Phase) -> dict[Node, Axes]:
     """For each tensor, the parameter's axes that it has. Its elements lie in their order."""
     if any(node.op in PRODUCTS or node.op is Op.PERMUTE for node in phase.body):
         raise Unfusable("the rule multiplies or transposes matrices")
+    if any(node.op is Op.EVERY_NTH for node in phase.body):
+        raise Unfusable("the rule samples every nth element")
     shape = _sizes(program.param.dims)
     # If state is stored without its axes of size 1, the rule's reshape of it tells where they were.
     reshaped = {x.args[0]: x for each in program.phases for x in each.body if x.op is Op.RESHAPE}

@@ -165,6 +165,18 @@ class Lowering:
     def _reshape(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         return self._op("Reshape", args[0].op, sizes=self._sizes(shape, args[0].stacked))
 
+    def _every_nth(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
+        (x,), count = args, math.prod(args[0].shape)
+        flat = self._op("Reshape", x.op, sizes=self._sizes((count,), x.stacked))
+        return self._op(
+            "SliceInDim",
+            flat,
+            start_index=0,
+            limit_index=count,
+            dimno=int(x.stacked),
+            stride=node.attr,
+        )
+
     def _permute(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         lead = args[0].stacked
         order = [0] * lead + [dim + lead for dim in node.attr]
@@ -244,6 +256,7 @@ _SHAPED: dict[Op, Callable[..., XlaOp]] = {
     Op.IOTA: Lowering._iota,
     Op.RESHAPE: Lowering._reshape,
     Op.PERMUTE: Lowering._permute,
+    Op.EVERY_NTH: Lowering._every_nth,
     **dict.fromkeys(REDUCTIONS, Lowering._reduce),
     **dict.fromkeys(PRODUCTS, Lowering._product),
 }

@@ -146,6 +146,10 @@ class XlaPlatform(Platform):
             self.settle([x for x in state.values() if isinstance(x, Tensor) and is_xla(x)])
         return state
 
+    def flattened(self, tensor: Tensor) -> Tensor:
+        """On the device, the view would become an output of the next training graph."""
+        return tensor if spmd.is_on() else self.fetch([tensor])[0].reshape(-1)
+
     def mend_planners(self, group_keys: tuple[str, ...]) -> None:
         super().mend_planners(group_keys)
         if spmd.is_on():

@@ -15,11 +15,13 @@ _BAD_STEP = 2
 # Small and equal ones are packed on XLA, and a large one spans several of a kernel's tiles.
 _SHAPES = [(264, 256), (5, 3), (5, 3), (1031,)]
 _GUARDS = {"max_grad_norm": 1.0, "skip_nonfinite": True}
-_RATES = {"Adadelta": 5.0, "TransformersAdafactor": None}
-_STORAGE_OPTIONS = ("master_weights", "rounding", "state_dtype")
+_RATES = {"Adadelta": 5.0, "TransformersAdafactor": None, "Prodigy": 1.0}
+_NEEDED: dict[str, dict[str, Any]] = {"SGD": {"momentum": 0.9}, "Prodigy": {"d0": 0.01}}
+_STORAGE_OPTIONS = ("master_weights", "rounding", "state_dtype", "state_bits")
 LEGEND = (
     "Each cell has the back end, and the largest difference from float64 on the CPU as a share of "
-    f"the largest change in {_STEPS} steps. The limit is 1e-03, and 5e-02 with bfloat16 and Muon."
+    f"the largest change in {_STEPS} steps. The limit is 1e-03, 5e-02 with bfloat16 and Muon, "
+    "and 5e-01 with 8 bits."
 )
 
 
@@ -35,17 +37,20 @@ class Row(NamedTuple):
 
     @property
     def limit(self) -> float:
+        if "state_bits" in self.options:
+            return 0.5  # For the worst of 70,000 elements. A typical one is within 0.05.
         is_narrow = self.dtype is torch.bfloat16 or "state_dtype" in self.options
         return 5e-2 if is_narrow or self.name == "Muon" else 1e-3
 
 
 ROWS = [
-    *(Row(name, {"momentum": 0.9} if name == "SGD" else {}) for name in optimizers.BY_NAME),
+    *(Row(name, _NEEDED.get(name, {})) for name in optimizers.BY_NAME),
     Row("AdamW", {"maximize": True, "ema_decay": 0.5}),
     Row("AdamW", {"skip_nonfinite": True}),
     Row("SGD", {"max_grad_norm": 50.0}),
     Row("Adafactor", _GUARDS),
     Row("AdamW", {"state_dtype": torch.bfloat16}),
+    Row("AdamW", {"state_bits": 8}),
     Row("AdamW", {}, torch.bfloat16),
     Row("AdamW", {"master_weights": True}, torch.bfloat16),
     Row("AdamW", {"rounding": "kahan"}, torch.bfloat16),

@@ -35,3 +35,8 @@ def test_counts_are_exact_past_256(name, results):
 
 def test_clipping(results):
     assert results["clipped"] == roughly({"weight": -0.5, "momentum_buffer": 0.5})
+
+
+def test_prodigys_estimate_grows_as_on_the_cpu(results):
+    on_xla, on_cpu = results["estimates"]
+    assert on_cpu > 0.05 and on_xla == roughly(on_cpu)

@@ -141,7 +141,7 @@ class GroupScalars:
                 if self.level is Level.HOST and counts.is_on_a_device(value):
                     return None
                 if (home, key) not in found:
-                    found[home, key] = self._placed(value, part.inputs[key].kind)
+                    found[home, key] = self._placed(value, part.inputs[key])
             result[part.group] = [*values[part.group], *map(found.__getitem__, places)]
         return result
 
@@ -165,14 +165,25 @@ class GroupScalars:
             ]
         return [(i, key, value) for part, key, value in new for i in self._copies[part.group, key]]
 
-    def _placed(self, value: Any, kind: Kind) -> Number:
+    def _placed(self, value: Any, node: Node) -> Number:
         if self.level is Level.HOST:
             return float(value)
+        if node.kind is Kind.FLOAT and self._would_be_narrow(value):
+            # XLA_USE_BF16 would narrow an upload, but it leaves a computation's result float32.
+            made = self._platform.evaluate((node,), {node: float(value)}, self._device, self._dtype)
+            self._platform.settle(made)
+            return made[0]
         if not isinstance(value, Tensor):
-            dtype = torch.int32 if kind is Kind.INT else self._dtype
+            dtype = torch.int32 if node.kind is Kind.INT else self._dtype
             value = torch.tensor(value, dtype=dtype, device="cpu")
         is_here = value.device == self._device
         return value if is_here else self._platform.transfer(value, self._device)
+
+    def _would_be_narrow(self, value: Any) -> bool:
+        if not self._platform.needs_integer_counts():
+            return False
+        is_here = isinstance(value, Tensor) and value.device == self._device
+        return not is_here or self._platform.dtype_on_device(value).itemsize < 4
 
     def _evaluate(
         self, part: _Part, numbers: Sequence[Number], global_numbers: GlobalNumbers

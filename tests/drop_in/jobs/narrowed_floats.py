@@ -1,6 +1,7 @@
 """Trains under a variable that torch_xla reads once, and prints what came of it."""
 
 import json
+import pickle
 
 import torch
 
@@ -28,6 +29,12 @@ def resumed(**options):
     return outcome(run(optimizer, 3))
 
 
+def estimate(place):
+    optimizer = run(xla_optim.Prodigy(place.zeros(), d0=0.01), 3)
+    optimizer = run(pickle.loads(pickle.dumps(optimizer)), 3)
+    return float(optimizer.param_groups[0]["d"])
+
+
 if __name__ == "__main__":
     results = {
         "first": outcome(run(xla_optim.Adam(XLA.zeros(), lr=1.0))),
@@ -35,5 +42,6 @@ if __name__ == "__main__":
         "resumed": resumed(),
         "counted on the device": resumed(skip_nonfinite=True),
         "clipped": outcome(run(xla_optim.SGD(XLA.zeros(1), 1.0, 0.9, max_grad_norm=1.0))),
+        "estimates": [estimate(XLA), estimate(Place("cpu"))],
     }
     print(json.dumps(results))

@@ -206,6 +206,19 @@ def test_checkpoints_convert_both_ways(case, device):
     assert distance(moved(codes), moved(train(floats, 4, start=5))) < 0.1
 
 
+@pytest.mark.parametrize(("saved_bits", "bits"), [(None, 8), (8, None)])
+def test_a_checkpoint_that_is_laid_over_state_of_the_other_form_wins(saved_bits, bits, device):
+    """`set_optimizer_state_dict` does this with a full state dict."""
+    saved = train(xla_optim.AdamW(make_params(SHAPES), state_bits=saved_bits), 3).state_dict()
+    ours, plain = (
+        train(xla_optim.AdamW(make_params(SHAPES, device), state_bits=bits), 1) for _ in range(2)
+    )
+    laid = {key: x | saved["state"][key] for key, x in ours.state_dict()["state"].items()}
+    plain.load_state_dict(copy.deepcopy(saved))
+    ours.load_state_dict(saved | {"state": laid})
+    assert_identical(train(ours, 2, start=3), train(plain, 2, start=3))
+
+
 def test_torchs_checkpoint_loads_and_torch_fails_on_the_codes():
     param = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last).requires_grad_()
     theirs, ours = torch.optim.AdamW([param]), xla_optim.AdamW([param], state_bits=8)
@@ -242,6 +255,7 @@ def test_a_pickle_goes_on_as_the_original_does(device):
         (lambda state: state.pop("moment_phase"), "lacks 'moment_phase'"),
         (lambda state: state.update(moment_codes=state["moment_codes"].bfloat16()), "torch.int16"),
         (lambda state: state.update(moment_codes=state["moment_codes"][:1]), "shape"),
+        (lambda state: state.update(exp_avg_sq=torch.zeros(40, 50)), "has both"),
     ],
 )
 @pytest.mark.parametrize("options", [{}, {"state_bits": 8}], ids=str)

@@ -88,7 +88,7 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
             dtype = batch.state_dtypes[key]
             if key in member.replacements:
                 values = recoding.converted(program.rule, member.replaced, key)
-                draft[key] = platform.draft_with(values, param, dtype)
+                draft[key] = platform.draft_with(recoding.spread_like(values, param), param, dtype)
             elif key not in draft:
                 draft[key] = initial[member.group].tensor(key, param, dtype)
             draft[key] = placed(batch, param, key, draft[key])

@@ -20,6 +20,20 @@ from xla_optim.transforms.eight_bit import CODES, PHASE, EightBitCodec
 _CHUNK = 2**18  # A conversion holds some thirty temporaries of this many elements.
 
 
+def without_leftovers(
+    rule: Rule, saved: Mapping[str, Any], held: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """torch's `set_optimizer_state_dict` lays a full checkpoint over the optimizer's own state.
+
+    If their forms differ, the optimizer's old moments come back beside the checkpoint's.
+    """
+    if CODES not in saved or rule.second_moment not in saved:
+        return saved
+    forms = EightBitCodec(rule).entries, (CODES, PHASE)
+    own = [keys for keys in forms if saved[keys[0]] is held.get(keys[0])]
+    return {key: x for key, x in saved.items() if key not in own[0]} if len(own) == 1 else saved
+
+
 def set_aside(program: Program, member: Member) -> None:
     """Takes moments in the other form out of the draft. Placement converts them one by one."""
     if program.rule.second_moment is None:
@@ -30,6 +44,11 @@ def set_aside(program: Program, member: Member) -> None:
     if CODES in draft and getattr(draft[CODES], "dtype", None) is not codec.stored[CODES]:
         raise ValueError(
             f"State {CODES!r} of {member.label} must be a {codec.stored[CODES]} tensor"
+        )
+    if CODES in draft and floats[0] in draft:
+        raise ValueError(
+            f"The state of {member.label} has both {CODES!r} and {floats[0]!r}, which are two "
+            "forms of its moments. Delete the one that is out of date."
         )
     if wanted[0] in draft or not any(key in draft for key in other):
         return
@@ -65,6 +84,16 @@ def converted(rule: Rule, other_form: Mapping[str, Any], key: str) -> Tensor:
         return convert(*sources)
     chunks = (source.reshape(-1).split(_CHUNK) for source in sources)
     return torch.cat(list(map(convert, *chunks))).view(sources[0].shape)
+
+
+def spread_like(values: Tensor, param: Tensor) -> Tensor:
+    """torch shards only the entries of a full checkpoint whose names the optimizer's state has."""
+    if not is_plain(values) or not hasattr(param, "device_mesh"):
+        return values
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = param.device_mesh
+    return DTensor.from_local(values.to(param.device), mesh, [Replicate()] * mesh.ndim)
 
 
 def as_floats(rule: Rule, state: dict[str, Any], param: Tensor) -> dict[str, Any]:

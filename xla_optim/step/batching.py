@@ -127,7 +127,8 @@ class Batcher:
                 raise RuntimeError(f"{recipe.owner} does not support complex parameters")
             if {program.dtype, *program.storage.values()} != {dtype}:
                 raise ValueError(
-                    f"{entry.label} is {param.dtype}, which takes no 16-bit or state_dtype option"
+                    f"{entry.label} is {param.dtype}, which takes no 16-bit or state_dtype option, "
+                    "nor state_bits"
                 )
         return program
 

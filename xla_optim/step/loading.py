@@ -10,7 +10,7 @@ import torch
 from xla_optim import options
 from xla_optim.backends.batch import Batch
 from xla_optim.rule import Rule
-from xla_optim.state import checkpoint, shared
+from xla_optim.state import checkpoint, recoding, shared
 from xla_optim.state.placement import States, store
 from xla_optim.step import group_scalars
 from xla_optim.step.groups import Groups, Recipe, entries
@@ -125,7 +125,7 @@ def _state(
     ]
     keys = [key for group in merged for key in group["params"]]
     checkpoint.check_keys(saved, keys)
-    known = set(keys)
+    known, recipes = set(keys), stepper.recipes(groups)
     state = {key: value for key, value in saved.items() if key not in known}
     for entry in entries(groups):
         if (own := saved.get(keys[entry.position])) is None:
@@ -134,8 +134,9 @@ def _state(
             raise ValueError(
                 f"The state of {entry.label} is {type(own).__name__}, not a dictionary"
             )
+        rule, held = recipes[entry.group].rule, current.get(entry.param, {})
         # A lazy parameter has no shape to check yet, and keeps this until the first step.
-        state[entry.param] = own
+        state[entry.param] = recoding.without_leftovers(rule, own, held)
     batches, read = stepper.batches(groups, state, lambda p: bool(state.get(p)), loading=True)
     checkpoint.check_state(batches)
     with torch.inference_mode(False):

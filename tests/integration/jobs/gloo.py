@@ -6,6 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -70,6 +71,19 @@ def main(rank, store):
             model = wrap(new_model(cases.ONE_EACH[0], torch.bfloat16))
             results.append(run(model, xla_optim.AdamW(model.parameters(), **mode), slice(4)))
         torch.testing.assert_close(*results, rtol=2**-7, atol=1e-5)
+
+    # A full checkpoint of float moments goes into 8-bit state.
+    results, full = [], StateDictOptions(full_state_dict=True)
+    for options in (None, full):
+        model = fully_shard(new_model(cases.ONE_EACH[0]), mesh=mesh)
+        floats = xla_optim.AdamW(model.parameters())
+        run(model, floats, own)
+        codes = xla_optim.AdamW(model.parameters(), state_bits=8)
+        codes.init_state()
+        saved = get_optimizer_state_dict(model, floats, options=options)
+        set_optimizer_state_dict(model, codes, saved, options=options)
+        results.append(run(model, codes, own, range(3, 5)))
+    torch.testing.assert_close(*results)
     dist.destroy_process_group()
     print("passed")
 

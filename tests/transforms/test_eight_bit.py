@@ -37,7 +37,8 @@ def decoded(codes, phase):
     second, first = np.divmod(np.abs(codes), 64)
     shifted = 2.0 ** (second // 4 - 85) * (1 + second % 4 / 4)
     ratio = 2.0 ** (first // 4 - 11) * (1 + first % 4 / 4) - 2.0**-11
-    return np.sign(codes) * ratio * np.sqrt(shifted), (shifted - 2.0**-85) * scale
+    root = 2.0 ** (second // 8 - 42) * (1 + second % 8 / 8)
+    return np.sign(codes) * ratio * root, (shifted - 2.0**-85) * scale
 
 
 def weights(optimizer):

@@ -4,7 +4,7 @@ Each element is coded on its own, so the codes fuse into the update and shard li
 A code is a tiny unsigned float: an exponent, and the first bits of a float32's mantissa.
 
     second moment = scale * (the float whose code is c, less the one whose code is 0)
-    first moment  = sign * (the same for its code) * the root of the second moment's float
+    first moment  = sign * (the same for its code) * about the root of the second moment's float
 
 With a first moment, an int16 holds the sign, then 9 bits for the second moment and 6 for the first.
 Without one, a uint8 holds the second moment. Zero stands for moments of zero.
@@ -65,9 +65,12 @@ class _TinyFloat(NamedTuple):
         return apply(Op.IADD, apply(Op.SHR, bits, attr=self.dropped_bits), -self._first_code)
 
 
-# They span gradients from about 1e-13 to 3e6, and a first moment of 0.0001 to 20 times their size.
+# They span gradients from about 1e-13 to 3e6, and a first moment of 0.0002 to 28 times their size.
 _SECOND, _SECOND_ALONE = _TinyFloat(-85, 2, 512), _TinyFloat(-85, 1, 256)
 _FIRST = _TinyFloat(-11, 2, 64)
+# Read with one more mantissa bit, the second moment's code is near its root. XLA:CPU would keep a
+# true root in a temporary as large as float32 state.
+_ROOT = _TinyFloat(-42, 3, 512)
 
 
 class EightBitCodec(Codec):
@@ -98,7 +101,7 @@ class EightBitCodec(Codec):
         if not self._first:
             return {CODES: Value(as_node(code, Kind.FLOAT)), PHASE: phase}
         first = values[self._first]
-        ratio = _FIRST.code_of(abs(first) / ops.sqrt(form.float_of(code)), carries[1])
+        ratio = _FIRST.code_of(abs(first) / _ROOT.float_of(code), carries[1])
         size = Value(as_node(apply(Op.IADD, apply(Op.IMUL, code, _FIRST.codes), ratio), Kind.FLOAT))
         return {CODES: ops.where(first < 0, -size, size), PHASE: phase}
 
@@ -106,11 +109,11 @@ class EightBitCodec(Codec):
         form, word = self._format, stored[CODES]
         size = Value(as_node(abs(word), Kind.BITS))
         first_bits = (_FIRST.codes - 1).bit_length()
-        shifted = form.float_of(apply(Op.SHR, size, attr=first_bits) if self._first else size)
-        moments = {self._second: (shifted - form.lowest) * _scale(stored[PHASE])}
+        code = apply(Op.SHR, size, attr=first_bits) if self._first else size
+        moments = {self._second: (form.float_of(code) - form.lowest) * _scale(stored[PHASE])}
         if self._first:
             ratio = _FIRST.float_of(apply(Op.IAND, size, _FIRST.codes - 1)) - _FIRST.lowest
-            first = ratio * ops.sqrt(shifted)
+            first = ratio * _ROOT.float_of(code)
             moments[self._first] = ops.where(word < 0, -first, first)
         return moments
 

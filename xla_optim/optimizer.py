@@ -34,6 +34,8 @@ from xla_optim.transforms.unscale import GRAD_SCALE
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 _PICKLED = "_xla_optim"
+# Of pickles. Releases that write format 1 fail on the key, where they would drop unknown state.
+_FORMAT = 2
 _T = TypeVar("_T")
 
 
@@ -235,7 +237,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         stepper = self._xla_optim_stepper
-        own = {"asked": sorted(stepper.recipe.opted_in), **vars(stepper.shared)}
+        own = {"format": _FORMAT, "asked": sorted(stepper.recipe.opted_in), **vars(stepper.shared)}
         return {**super().__getstate__(), _PICKLED: own}
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -248,6 +250,10 @@ class Optimizer(torch.optim.Optimizer):
         if hasattr(self, "_xla_optim_stepper") and len(plain) == len(state):
             return  # `load_state_dict` comes through here too.
         own = dict(state.get(_PICKLED, {}))
+        if own.pop("format", 1) > _FORMAT:
+            raise ValueError(
+                "A later release of xla_optim pickled this optimizer. Upgrade to load it."
+            )
         # A subclass may have pickled torch's three keys alone.
         is_bare = len(plain) == len(state)
         defaults = _defaults_of(self)

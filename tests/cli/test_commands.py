@@ -140,7 +140,7 @@ def test_each_mode_gets_only_its_own_switch(monkeypatch):
         "unfunctionalized"
     ]
     assert chosen["shim"][xla_optim.config.SHIM_SWITCH] == "1"
-    assert len(modes.all_of_ours()) == 17
+    assert len(modes.all_of_ours()) == 19
 
 
 def test_shape_sets_have_the_real_models_sizes():
@@ -177,10 +177,10 @@ def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys)
 
     assert {row.name for row in check.ROWS} == set(xla_optim.optimizers.BY_NAME)
     monkeypatch.setattr("xla_optim.shim.build", lambda: Path("shim.so"))
-    monkeypatch.setattr(check, "ROWS", [check.ROWS[4], *check.ROWS[-9:-6], check.ROWS[-1]])
+    monkeypatch.setattr(check, "ROWS", [check.ROWS[5], *check.ROWS[-10:-7], *check.ROWS[-5::4]])
     assert main(["doctor", "--check"]) == 0
     rows = [x for x in capsys.readouterr().out.splitlines() if x.startswith(("| AdamW", "| SGD"))]
-    assert [row.split("|")[3].split()[0] for row in rows] == ["xla"] * 5
+    assert [row.split("|")[3].split()[0] for row in rows] == ["xla"] * 6
 
     monkeypatch.setattr(check, "ROWS", check.ROWS[:1])
     monkeypatch.setattr(XlaRunner, "_commit", lambda *_: None)

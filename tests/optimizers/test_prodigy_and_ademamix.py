@@ -188,7 +188,7 @@ for optimizer in (swapped, copied):
 
 xla_optim.swap_optimizers(options={"state_bits": 8})
 small = descend(torch.optim.AdamW(make_params(SHAPES)), 3)
-assert all("moment_codes" in state for state in small.state.values())
+assert all("first_moment_codes" in state for state in small.state.values())
 copied = copy.deepcopy(small)
 assert all("exp_avg" in state for state in copied.state.values())
 torch.testing.assert_close(weights(descend(copied, 1, 3)), weights(descend(small, 1, 3)))

@@ -63,6 +63,13 @@ def test_pickled_optimizer_opens_whole_and_continues(device, saved):
         assert int(optimizer.skipped_steps) == saved["skipped_steps"] + 1
 
 
+def test_a_pickle_of_a_later_format_is_refused():
+    state = xla_optim.SGD(make_params([(1,)])).__getstate__()
+    state["_xla_optim"]["format"] += 1
+    with pytest.raises(ValueError, match="later release"):
+        object.__new__(xla_optim.SGD).__setstate__(state)
+
+
 @pytest.mark.parametrize("form", ["checkpoint", "pickle"])
 @pytest.mark.parametrize(("device", "name", "saved"), NARROW)
 def test_narrow_state_opens_whole_and_continues(device, name, saved, form):

@@ -27,14 +27,16 @@ from support.training import (
 
 NAMES = ("Adam", "AdamW", "NAdam", "RAdam", "LAMB", "RMSprop", "AdEMAMix")
 CASES = [case for case in cases.ONE_EACH if case.name in NAMES]
+CODES = ("second_moment_codes", "first_moment_codes")
 WITH_MOMENTUM = cases.Case("RMSprop", {"momentum": 0.5})
 SHAPES = [(40, 50), (40, 50), (2, 3, 4), ()]
 
 
-def decoded(codes, phase):
+def decoded(state):
     """The format as docs/memory.md gives it, in float64 and without our code."""
-    codes, scale = np.asarray(codes, dtype=np.int64), 2 ** (1 - phase / 2**20)
-    second, first = np.divmod(np.abs(codes), 64)
+    high, codes = (np.asarray(state[key], dtype=np.int64) for key in CODES)
+    scale, first = 2 ** (1 - float(state["moment_phase"]) / 2**20), np.abs(codes) % 64
+    second = 2 * high + np.abs(codes) // 64
     shifted = 2.0 ** (second // 4 - 85) * (1 + second % 4 / 4)
     ratio = 2.0 ** (first // 4 - 11) * (1 + first % 4 / 4) - 2.0**-11
     root = 2.0 ** (second // 8 - 42) * (1 + second % 8 / 8)
@@ -57,19 +59,22 @@ def distance(actual, expected):
 
 
 def test_every_code_decodes_as_documented_and_encodes_to_itself():
-    codes, rule = torch.arange(-32767, 32768, dtype=torch.int16), xla_optim.Adam.rule
+    high, low = torch.cartesian_prod(torch.arange(256), torch.arange(-127, 128)).unbind(1)
+    codes, rule = dict(zip(CODES, (high.byte(), low.char()), strict=True)), xla_optim.Adam.rule
     for phase in (123456, 0):
-        stored = {"moment_codes": codes, "moment_phase": phase}
+        stored = codes | {"moment_phase": phase}
         moments = {key: recoding.converted(rule, stored, key) for key in ("exp_avg", "exp_avg_sq")}
-        for actual, expected in zip(moments.values(), decoded(codes, phase), strict=True):
+        for actual, expected in zip(moments.values(), decoded(stored), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=0)
-    positive_zero = torch.where(codes % 64 == 0, codes.abs(), codes)
-    assert torch.equal(recoding.converted(rule, moments, "moment_codes"), positive_zero)
+    codes["first_moment_codes"][low == -64] = 64  # A first moment of zero has no sign.
+    torch.testing.assert_close(
+        {key: recoding.converted(rule, moments, key) for key in CODES}, codes
+    )
 
 
 def test_a_lone_second_moment_decodes_as_documented():
     codes = np.arange(256)
-    stored = {"moment_codes": torch.arange(256, dtype=torch.uint8), "moment_phase": 2**19}
+    stored = {CODES[0]: torch.arange(256, dtype=torch.uint8), "moment_phase": 2**19}
     expected = (2.0 ** (codes // 2 - 85) * (1 + codes % 2 / 2) - 2.0**-85) * math.sqrt(2)
     actual = recoding.converted(xla_optim.RMSprop.rule, stored, "square_avg")
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=0)
@@ -140,7 +145,7 @@ def test_zero_gradients_move_nothing(case, device):
         ours.step()
         sync()
     assert not moved(ours).any()
-    assert not any(entry["moment_codes"].any() for entry in snapshot(ours)["state"].values())
+    assert not any(entry[CODES[0]].any() for entry in snapshot(ours)["state"].values())
 
 
 FEATURES = [
@@ -181,7 +186,9 @@ def test_on_xla_it_compiles_once_reads_nothing_and_donates_the_codes(options):
     with xla_counts() as counts:
         train(ours, 4, after=ours.zero_grad)
     assert (counts.compiles, counts.host_reads, counts.fallbacks) == (1, 0, [])
-    assert counts.aliased[0] >= 4 + 3  # The parameters, two large tensors of codes and one pack.
+    assert (
+        counts.aliased[0] >= 4 + 2 * 3
+    )  # The parameters, and two large tensors and a pack for each code.
 
 
 @cases.over(CASES)
@@ -196,7 +203,7 @@ def test_checkpoints_convert_both_ways(case, device):
     floats = train(case.ours(make_params(SHAPES, device)), 5)
     codes = loaded(floats, state_bits=8)
     again = loaded(codes)
-    assert "moment_codes" in codes.state[params_of(codes)[0]]
+    assert CODES[0] in codes.state[params_of(codes)[0]]
     assert not {"exp_avg", "exp_avg_sq", "square_avg"} & codes.state[params_of(codes)[0]].keys()
     expected, actual = snapshot(floats)["state"][0], snapshot(again)["state"][0]
     assert actual.keys() == expected.keys()
@@ -225,9 +232,9 @@ def test_torchs_checkpoint_loads_and_torch_fails_on_the_codes():
     theirs, ours = torch.optim.AdamW([param]), xla_optim.AdamW([param], state_bits=8)
     ours.load_state_dict(train(theirs, 3).state_dict())
     state = ours.state[param]
-    first, _ = decoded(state["moment_codes"], float(state["moment_phase"]))
+    first, _ = decoded(state)
     assert distance(torch.from_numpy(first), theirs.state[param]["exp_avg"]) < 0.08
-    assert state["moment_codes"].stride() == param.stride()
+    assert {state[key].stride() for key in CODES} == {param.stride()}
     theirs.load_state_dict(ours.state_dict())
     with pytest.raises(KeyError, match="exp_avg"):
         train(theirs, 1)
@@ -240,7 +247,7 @@ def test_a_group_can_change_its_form_in_mid_run(device):
     ours.param_groups[0]["state_bits"], ours.param_groups[1]["state_bits"] = None, 8
     train(ours, 4, start=4)
     assert set(ours.state[params[0]]) == {"step", "exp_avg", "exp_avg_sq"}
-    assert set(ours.state[params[2]]) == {"step", "moment_codes", "moment_phase"}
+    assert set(ours.state[params[2]]) == {"step", *CODES, "moment_phase"}
     assert distance(moved(ours), moved(train(torch.optim.AdamW(make_params(SHAPES)), 8))) < 0.1
 
 
@@ -254,8 +261,8 @@ def test_a_pickle_goes_on_as_the_original_does(device):
     ("damage", "message"),
     [
         (lambda state: state.pop("moment_phase"), "lacks 'moment_phase'"),
-        (lambda state: state.update(moment_codes=state["moment_codes"].bfloat16()), "torch.int16"),
-        (lambda state: state.update(moment_codes=state["moment_codes"][:1]), "shape"),
+        (lambda state: state.update({CODES[1]: state[CODES[1]].bfloat16()}), "torch.int8"),
+        (lambda state: state.update({CODES[0]: state[CODES[0]][:1]}), "shape"),
         (lambda state: state.update(exp_avg_sq=torch.zeros(40, 50)), "has both"),
     ],
 )

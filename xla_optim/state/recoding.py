@@ -15,7 +15,7 @@ from xla_optim.ir.primitives import Op
 from xla_optim.ir.program import Program
 from xla_optim.rule import Rule
 from xla_optim.state import counts
-from xla_optim.transforms.eight_bit import CODES, PHASE, EightBitCodec
+from xla_optim.transforms.eight_bit import PHASE, SECOND_CODES, EightBitCodec
 
 _CHUNK = 2**18  # A conversion holds some thirty temporaries of this many elements.
 
@@ -27,9 +27,10 @@ def without_leftovers(
 
     If their forms differ, the optimizer's old moments come back beside the checkpoint's.
     """
-    if CODES not in saved or rule.second_moment not in saved:
+    if SECOND_CODES not in saved or rule.second_moment not in saved:
         return saved
-    forms = EightBitCodec(rule).entries, (CODES, PHASE)
+    codec = EightBitCodec(rule)
+    forms = codec.entries, (*codec.stored, PHASE)
     own = [keys for keys in forms if saved[keys[0]] is held.get(keys[0])]
     return {key: x for key, x in saved.items() if key not in own[0]} if len(own) == 1 else saved
 
@@ -39,16 +40,15 @@ def set_aside(program: Program, member: Member) -> None:
     if program.rule.second_moment is None:
         return
     codec, draft = EightBitCodec(program.rule), member.draft
-    floats, codes = codec.entries, (CODES, PHASE)
-    wanted, other = (codes, floats) if CODES in program.initial else (floats, codes)
-    if CODES in draft and getattr(draft[CODES], "dtype", None) is not codec.stored[CODES]:
+    floats, codes = codec.entries, (*codec.stored, PHASE)
+    wanted, other = (codes, floats) if SECOND_CODES in program.initial else (floats, codes)
+    for key, dtype in codec.stored.items():
+        if key in draft and getattr(draft[key], "dtype", None) is not dtype:
+            raise ValueError(f"State {key!r} of {member.label} must be a {dtype} tensor")
+    if SECOND_CODES in draft and floats[0] in draft:
         raise ValueError(
-            f"State {CODES!r} of {member.label} must be a {codec.stored[CODES]} tensor"
-        )
-    if CODES in draft and floats[0] in draft:
-        raise ValueError(
-            f"The state of {member.label} has both {CODES!r} and {floats[0]!r}, which are two "
-            "forms of its moments. Delete the one that is out of date."
+            f"The state of {member.label} has both {SECOND_CODES!r} and {floats[0]!r}, which are "
+            "two forms of its moments. Delete the one that is out of date."
         )
     if wanted[0] in draft or not any(key in draft for key in other):
         return
@@ -68,7 +68,7 @@ def converted(rule: Rule, other_form: Mapping[str, Any], key: str) -> Tensor:
     inputs: dict[str, Any] = {
         name: leaf(Op.STATE, name, Kind.FLOAT, Level.TENSOR, None) for name in tensors
     }
-    if key == CODES:
+    if key in codec.stored:
         output = codec.encode(inputs, None)[key]
     else:
         output = codec.decode({**inputs, PHASE: counts.read([other_form[PHASE]])[0]})[key]
@@ -98,10 +98,11 @@ def spread_like(values: Tensor, param: Tensor) -> Tensor:
 
 def as_floats(rule: Rule, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
     """A parameter's state as torch's own optimizers keep it."""
-    if CODES not in state:
+    if SECOND_CODES not in state:
         return state
-    codes = {key: state[key] for key in (CODES, PHASE)}
-    floats = {key: converted(rule, codes, key) for key in EightBitCodec(rule).entries}
+    codec = EightBitCodec(rule)
+    codes = {key: state[key] for key in (*codec.stored, PHASE)}
+    floats = {key: converted(rule, codes, key) for key in codec.entries}
     rest = {key: x for key, x in state.items() if key not in codes}
     return {
         key: x if key == "step" else x.to(param.device, param.dtype)

@@ -6,8 +6,9 @@ A code is a tiny unsigned float: an exponent, and the first bits of a float32's 
     second moment = scale * (the float whose code is c, less the one whose code is 0)
     first moment  = sign * (the same for its code) * about the root of the second moment's float
 
-With a first moment, an int16 holds the sign, then 9 bits for the second moment and 6 for the first.
-Without one, a uint8 holds the second moment. Zero stands for moments of zero.
+A uint8 holds the second moment's code. With a first moment, that code has a ninth and lowest bit.
+An int8 holds it, times 64, plus the first moment's 6 bits, with the first moment's sign. One int16
+would do, but gloo's collectives do not take that dtype. Zeros stand for moments of zero.
 
 `scale` is one number for the tensor, between 1 and 2. It decays at the second moment's own rate,
 and doubles whenever it reaches 1. So decay is exact, and only what a gradient adds is rounded.
@@ -25,7 +26,7 @@ from xla_optim.ir.primitives import Op
 from xla_optim.rule import Rule, State
 from xla_optim.transforms.codec import Codec
 
-CODES, PHASE = "moment_codes", "moment_phase"
+SECOND_CODES, FIRST_CODES, PHASE = "second_moment_codes", "first_moment_codes", "moment_phase"
 # `scale` is stored as a whole number, which XLA_USE_BF16 cannot narrow. This many steps halve it.
 _PHASES = 2**20
 _NOISE_BITS = (
@@ -82,7 +83,9 @@ class EightBitCodec(Codec):
         self._first, self._second, self._decay = rule.first_moment, rule.second_moment, decay
         self._format = _SECOND if self._first else _SECOND_ALONE
         self.entries = (self._second, self._first) if self._first else (self._second,)
-        self.stored = {CODES: torch.int16 if self._first else torch.uint8}
+        self.stored = {SECOND_CODES: torch.uint8} | (
+            {FIRST_CODES: torch.int8} if self._first else {}
+        )
 
     def encode(self, values: State, noise: Value | None) -> dict[str, Any]:
         form, dropped = self._format, self._format.dropped_bits
@@ -99,23 +102,33 @@ class EightBitCodec(Codec):
         second = ops.where((second > 0) & (second < smallest), smallest, second)
         code = form.code_of(second, carries[0])
         if not self._first:
-            return {CODES: Value(as_node(code, Kind.FLOAT)), PHASE: phase}
+            return {SECOND_CODES: _as_float(code), PHASE: phase}
         first = values[self._first]
         ratio = _FIRST.code_of(abs(first) / _ROOT.float_of(code), carries[1])
-        size = Value(as_node(apply(Op.IADD, apply(Op.IMUL, code, _FIRST.codes), ratio), Kind.FLOAT))
-        return {CODES: ops.where(first < 0, -size, size), PHASE: phase}
+        size = _as_float(
+            apply(Op.IADD, apply(Op.IMUL, apply(Op.IAND, code, 1), _FIRST.codes), ratio)
+        )
+        return {
+            SECOND_CODES: _as_float(apply(Op.SHR, code, attr=1)),
+            FIRST_CODES: ops.where(first < 0, -size, size),
+            PHASE: phase,
+        }
 
     def decode(self, stored: State) -> dict[str, Value]:
-        form, word = self._format, stored[CODES]
-        size = Value(as_node(abs(word), Kind.BITS))
-        first_bits = (_FIRST.codes - 1).bit_length()
-        code = apply(Op.SHR, size, attr=first_bits) if self._first else size
-        moments = {self._second: (form.float_of(code) - form.lowest) * _scale(stored[PHASE])}
+        code, moments = Value(as_node(stored[SECOND_CODES], Kind.BITS)), {}
         if self._first:
+            size = Value(as_node(abs(stored[FIRST_CODES]), Kind.BITS))
+            ninth_bit = apply(Op.SHR, size, attr=(_FIRST.codes - 1).bit_length())
+            code = apply(Op.IADD, apply(Op.IADD, code, code), ninth_bit)
             ratio = _FIRST.float_of(apply(Op.IAND, size, _FIRST.codes - 1)) - _FIRST.lowest
             first = ratio * _ROOT.float_of(code)
-            moments[self._first] = ops.where(word < 0, -first, first)
-        return moments
+            moments[self._first] = ops.where(stored[FIRST_CODES] < 0, -first, first)
+        second = self._format.float_of(code) - self._format.lowest
+        return {self._second: second * _scale(stored[PHASE]), **moments}
+
+
+def _as_float(code: Value) -> Value:
+    return Value(as_node(code, Kind.FLOAT))
 
 
 def _scale(phase: Operand) -> Operand:

@@ -277,7 +277,10 @@ def eight_bits():
         found = snapshot(optimizer)
         torch.testing.assert_close(found["params"], expected["params"], rtol=0, atol=0.02)
         pairs = zip(found["state"].values(), expected["state"].values(), strict=True)
-        assert sum(int((a["moment_codes"] != b["moment_codes"]).sum()) for a, b in pairs) < 5
+        assert (
+            sum(int((a["first_moment_codes"] != b["first_moment_codes"]).sum()) for a, b in pairs)
+            < 5
+        )
 
     first, path = build(sharded_params(), state_bits=8), FOLDER / "eight"
     with xla_counts() as counts:
@@ -298,7 +301,7 @@ def eight_bits():
     floats, codes = build(params), build(params, state_bits=8)
     floats.load_state_dict(resumed.state_dict())
     codes.load_state_dict(floats.state_dict())
-    for optimizer, key in ((floats, "exp_avg_sq"), (codes, "moment_codes")):
+    for optimizer, key in ((floats, "exp_avg_sq"), (codes, "second_moment_codes")):
         assert spec_of(optimizer.state[params[0]][key]) == spec_of(params[0])
 
     replicated = [x.detach().to("xla").requires_grad_() for x in make_params(SHAPES)]
@@ -306,8 +309,8 @@ def eight_bits():
     zero.shard_state(LINE, "x")
     train(zero, 5)
     torch_xla.sync(wait=True)
-    shards = xs.XLAShardedTensor(zero.state[replicated[0]]["moment_codes"]).local_shards
-    assert [(x.data.shape, x.data.dtype) for x in shards] == [((2, 12), torch.int16)] * 4
+    shards = xs.XLAShardedTensor(zero.state[replicated[0]]["second_moment_codes"]).local_shards
+    assert [(x.data.shape, x.data.dtype) for x in shards] == [((2, 12), torch.uint8)] * 4
     assert_close_to(zero, snapshot(whole))
 
 

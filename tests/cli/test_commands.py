@@ -177,7 +177,7 @@ def test_doctor_checks_each_device_and_finds_a_wrong_update(monkeypatch, capsys)
 
     assert {row.name for row in check.ROWS} == set(xla_optim.optimizers.BY_NAME)
     monkeypatch.setattr("xla_optim.shim.build", lambda: Path("shim.so"))
-    monkeypatch.setattr(check, "ROWS", [check.ROWS[5], *check.ROWS[-10:-7], *check.ROWS[-5::4]])
+    monkeypatch.setattr(check, "ROWS", [check.ROWS[4], *check.ROWS[-10:-7], *check.ROWS[-5::4]])
     assert main(["doctor", "--check"]) == 0
     rows = [x for x in capsys.readouterr().out.splitlines() if x.startswith(("| AdamW", "| SGD"))]
     assert [row.split("|")[3].split()[0] for row in rows] == ["xla"] * 6

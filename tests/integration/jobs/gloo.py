@@ -83,7 +83,7 @@ def main(rank, store):
         saved = get_optimizer_state_dict(model, floats, options=options)
         set_optimizer_state_dict(model, codes, saved, options=options)
         results.append(run(model, codes, own, range(3, 5)))
-        gathered = get_optimizer_state_dict(model, codes, options=options)["state"]
+        gathered = get_optimizer_state_dict(model, codes, options=full)["state"]
         results[-1] = results[-1], [x["second_moment_codes"].float() for x in gathered.values()]
     torch.testing.assert_close(*results)
     dist.destroy_process_group()

@@ -13,7 +13,7 @@ import torch
 import torch_xla
 
 import xla_optim
-from native import BLOCK, SETS, median_ms, parameters
+from native import SETS, median_ms, parameters
 from xla_optim.tools.bench.models import SHAPE_SETS
 
 XLA_SHAPES = {"reference": SETS["small"], "Llama-like": SHAPE_SETS["llama"]()}
@@ -65,9 +65,10 @@ def plain():
 def torchao():
     from torchao.optim import AdamW8bit
 
-    for title, shapes in {"reference": SETS["small"], "one block of GPT-2": BLOCK}.items():
-        steps = {make: make(parameters(shapes, "cpu")).step for make in (AdamW8bit, EightBitAdamW)}
-        row(f"CPU, torchao / our 8-bit AdamW, {title}", *median_ms(steps, 15, "cpu").values())
+    # torchao compiles for each shape, and keeps floats unless 256 divides a tensor's size.
+    shapes = [(1024, 1024)] * 4
+    steps = {make: make(parameters(shapes, "cpu")).step for make in (AdamW8bit, EightBitAdamW)}
+    row("CPU, torchao / our 8-bit AdamW, 4 M elements", *median_ms(steps, 15, "cpu").values())
 
 
 def prodigyopt():

@@ -1,5 +1,7 @@
 """Ordinary training loops give the same numbers under capture, and really are captured."""
 
+import gc
+
 import pytest
 import torch
 from capture.runs import Job, Mixed, Net, adamw, assert_as_uncaptured, both, compare, traced
@@ -37,6 +39,20 @@ def test_an_optimizer_of_torchs(part):
         return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
     compare(lambda job: job.run(4), part, optimizer=optimizer)
+
+
+def test_recording_leaves_no_tensor_behind_and_each_shape_compiles_once():
+    model = nn.Sequential(nn.Linear(37, 41), nn.GELU(), nn.Linear(41, 1)).to("xla")
+    optimizer = xla_optim.AdamW(xla_optim.capture(model).parameters())
+    sync()
+    with xla_counts() as counts:
+        for rows in (4, 4, 4, 5, 5, 5, 6, 6, 6):
+            model(torch.randn(rows, 37).to("xla")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            sync()
+    assert counts.compiles == 3
+    assert not any(type(x).__name__ == "_TrialRun" for x in gc.get_objects())
 
 
 @parts

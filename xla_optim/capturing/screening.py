@@ -1,5 +1,6 @@
 """Finds the operations of a graph that cannot be part of a recording."""
 
+import contextlib
 import functools
 import re
 from collections import Counter
@@ -89,8 +90,12 @@ def find_by_trial(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Unrecordab
     modes, host_seed = Modes.current(), torch.get_rng_state()
 
     def run() -> Unrecordable:
-        with xla_random.fork_rng(inputs[0].device), modes.applied():
-            return _TrialRun(graph, trial_copies(inputs, inputs)[1]).finish()
+        with (
+            xla_random.fork_rng(inputs[0].device),
+            modes.applied(),
+            contextlib.ExitStack() as hooks,
+        ):
+            return _TrialRun(graph, trial_copies(inputs, inputs)[1], hooks).finish()
 
     unrecordable = xla_graphs.trace_in_isolation(inputs[0].device, run)
     for _ in range(_REPEATS):
@@ -116,8 +121,12 @@ def trial_copies(
 
 
 class _TrialRun(fx.Interpreter):
-    def __init__(self, graph: fx.GraphModule, inputs: list[Tensor]) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, inputs: list[Tensor], hooks: contextlib.ExitStack
+    ) -> None:
         super().__init__(graph, garbage_collect_values=False)
+        # A hook that stayed would keep this run's tensors alive, in a cycle through autograd's C++.
+        self._hooks = hooks
         self.extra_traceback = False
         self._inputs, self._device = inputs, inputs[0].device
         self._input_of = {storage_id(tensor): i for i, tensor in enumerate(inputs)}
@@ -158,7 +167,8 @@ class _TrialRun(fx.Interpreter):
                 )  # Only autograd itself can rewrite an input's history.
         for tensor in (*written, *_tensors(value)):
             for step in autograd.upstream_first(tensor.grad_fn, self._hooked):
-                step.register_hook(functools.partial(self._check_gradient, n))
+                check = functools.partial(self._check_gradient, n)
+                self._hooks.enter_context(step.register_hook(check))
         return value
 
     def _check_host_work(self, node: fx.Node) -> None:

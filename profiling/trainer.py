@@ -14,8 +14,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+
 JOB = Path(__file__).with_name("trainer_job.py")
-MODELS = ["gpt2", "llama-lora"]
+MODELS = {"gpt2": "GPT-2", "llama-lora": "Llama with LoRA"}
 CONTENDERS = {
     "python": [],
     "xla-optim run": ["-m", "xla_optim", "run"],
@@ -78,9 +80,25 @@ def report(model, jobs):
         print(f"| {model} | {name} | {' | '.join(cells)} |", flush=True)
 
 
+def draw(times, path):
+    figure, panels = plt.subplots(
+        1, len(times), figsize=(8.5, 2.1), sharey=True, squeeze=False, layout="constrained"
+    )
+    for axes, (model, ms) in zip(panels[0], times.items(), strict=True):
+        bars = axes.barh(list(CONTENDERS), ms, color=["#9aa4b2", "#79aaf5", "#1f6feb"])
+        axes.bar_label(bars, [f"{x:.0f} ms" for x in ms], padding=4)
+        axes.set(xticks=[], xlim=(0, 1.25 * max(map(max, times.values()))), ylim=(2.5, -0.5))
+        axes.set_title(MODELS[model], loc="left", fontsize=10)
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    figure.suptitle("Host CPU time of one step of an unchanged Trainer script", fontsize=11)
+    figure.savefig(path, dpi=130)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--chart", type=Path, help="also draw the CPU times into this file")
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--turns", type=int, default=3, help="timed turns of each job")
     parser.add_argument("--steps", type=int, default=4, help="in a turn; the first is not timed")
@@ -90,15 +108,19 @@ def main():
     sizes = {"layers": args.layers, "turns": WARM_UP_TURNS + args.turns, "steps": args.steps}
     script = [str(JOB), *args.models, *(f"--{name}={value}" for name, value in sizes.items())]
     print("| model | command | CPU ms | ratio | wall ms | ratio | largest difference in loss |")
+    times = {}
     with contextlib.ExitStack() as stack:
         jobs = [Job([*prefix, *script], stack) for prefix in CONTENDERS.values()]
         for index, model in enumerate(args.models):
             measure(jobs, args.turns, are_running=index == 0)
             report(model, jobs)
+            times[model] = [job.median_ms("cpu") for job in jobs]
             for job in jobs:
                 job.turns.clear()
         for job in jobs:
             job.process.communicate("\n")
+    if args.chart:
+        draw(times, args.chart)
 
 
 if __name__ == "__main__":

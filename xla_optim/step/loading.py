@@ -71,7 +71,7 @@ def _merge(
     # How to run is this process's choice: the checkpoint may come from another device.
     # Our counters are loaded apart, unless the live group has a key of that name too.
     ignored = [*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own)]
-    # So is whether moments take 8 bits. They are converted.
+    # Moments are converted to the form that this optimizer was asked for.
     ignored += ["state_bits", "state_dtype"] if own.get("state_bits") else ["state_bits"]
     merged = known | {name: value for name, value in saved.items() if name not in ignored}
     recipe.migrate(merged)

@@ -106,7 +106,7 @@ def accelerate():
 
 
 def tied_head():
-    """The recipe in docs/frameworks.md, and the mistake that it avoids."""
+    """The recipe in docs/run.md, and the mistake that it avoids."""
     import pytest
     import transformers
     from accelerate import Accelerator

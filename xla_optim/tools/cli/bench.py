@@ -27,7 +27,8 @@ _COLUMNS = (
 )
 _LEGEND = """\
 host: forward, backward, step() and sync(). run: the compiled program. whole: until it is done.
-Times are medians per step. Counts cover the run. weight diff: the largest, against torch.optim."""
+Times are medians per step. Counts cover the run. weight diff: the largest, against torch.optim.
+A ratio that ends in "/ ours" favours us above 1, and one that starts with "ours /" below 1."""
 
 _WHOLE_STEP_COLUMNS = (
     ("host ms", "host_ms", ".1f"),

@@ -46,7 +46,10 @@ _RECOMPILES = {
     "data shape": _FIXED_SHAPES,
     "shape": "Pad inputs to a few fixed sizes, and drop or pad a short last batch.",
     "constant": "Pass the number as a tensor on the device, or keep it fixed.",
-    "branch": "Run the same ops in every step, and choose between results with torch.where.",
+    "branch": (
+        "Run the same ops in every step, and choose between results with torch.where. A graph "
+        "that serves only logging or evaluation compiles once, and needs no change."
+    ),
     "new read": "Read values after the sync, as xm.add_step_closure does.",
     "unknown": (
         "Look for shapes, Python numbers or branches that vary between steps. If the graph only "

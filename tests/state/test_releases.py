@@ -47,13 +47,16 @@ def test_pickled_optimizer_opens_whole_and_continues(device, saved):
     assert int(optimizer.skipped_steps) == saved["skipped_steps"]
     for index, entry in saved["saved"]["state"].items():
         own = optimizer.param_groups[0] | optimizer.state[params[index]]
-        live = {key: torch.as_tensor(own[key], dtype=x.dtype).cpu() for key, x in entry.items()}
+        live = {
+            key: torch.as_tensor(own[key], dtype=x.dtype).cpu().reshape(x.shape)
+            for key, x in entry.items()
+        }
         torch.testing.assert_close(live, entry, rtol=0, atol=0, check_dtype=False)
     assert_same(optimizer, saved["saved"], rtol=0, atol=0)
     for group, old in zip(optimizer.state_dict()["param_groups"], saved["groups"], strict=True):
         assert group.items() >= old.items()
 
-    train(optimizer, 3, start=3)
+    releases.resume(optimizer)
     # Another CPU or torch may round the last bit otherwise, and Muon iterates in bfloat16.
     narrow = params[0].dtype is not torch.float32 or saved["class"] == "Muon"
     rtol = max(1e-5, torch.finfo(params[0].dtype).eps)

@@ -27,6 +27,7 @@ from support.training import (
     train,
 )
 
+IN_EVAL_MODE = cases.Case("AdamWScheduleFree", {"r": 0.5})
 RUNS = [
     *((case, torch.float32) for case in cases.ONE_EACH),
     (cases.Case("SGD", {"momentum": 0.9, "dampening": 0.5}), torch.float32),
@@ -38,6 +39,13 @@ RUNS = [
     (cases.Case("AdamWScheduleFree", {"warmup_steps": 4}), torch.float32),
     (cases.Case("Muon", {"blocks": 2}), torch.float32),
     (cases.Case("LAMB", {"trust_ratio": False}), torch.float32),
+    (cases.Case("AdamW", {"state_bits": 8}), torch.float32),
+    (cases.Case("AdEMAMix", {"state_bits": 8, "skip_nonfinite": True}), torch.float32),
+    (cases.Case("RMSprop", {"state_bits": 8, "momentum": 0.5}), torch.float32),
+    (cases.Case("Prodigy", {"d0": 0.01, "slice_p": 2}), torch.float32),
+    (cases.Case("SGD", {"momentum": 0.9, "state_dtype": torch.bfloat16}), torch.float32),
+    (cases.Case("AdamWScheduleFree", {"skip_nonfinite": True}), torch.float32),
+    (IN_EVAL_MODE, torch.float32),
 ]
 OWN_RULE, COMBINED = cases.Case("Damped", {}), cases.Case("Combined", {})
 # One for each kind of state.
@@ -48,6 +56,10 @@ PICKLED_ON_XLA = (
     "AdamW-master_weights-max_grad_norm",
     "AdamW-rounding-skip_nonfinite",
     "AdamW-ema_decay",
+    "AdamW-state_bits",
+    "AdEMAMix-state_bits-skip_nonfinite",
+    "Prodigy-d0",
+    "AdamWScheduleFree-skip_nonfinite",
     "Damped",
     "Combined",
 )
@@ -68,7 +80,15 @@ def mid_run(case, shapes, dtype, device):
     optimizer = case.ours(make_params(shapes, device, dtype))
     if "skip_nonfinite" in case.options:
         step_on_nan(optimizer)
-    return train(optimizer, 3)
+    train(optimizer, 3)
+    if case is IN_EVAL_MODE:
+        optimizer.eval()
+    return optimizer
+
+
+def resume(optimizer):
+    getattr(optimizer, "train", lambda: None)()
+    return train(optimizer, 3, start=3)
 
 
 def own_rule_mid_run(shapes, device):
@@ -84,11 +104,13 @@ def record(device):
         optimizer = mid_run(case, case.shapes, dtype, device)
         saved = {
             "name": case.name,
-            "asked": {key: x for key, x in case.options.items() if key == "ema_decay"},
+            "asked": {
+                key: x for key, x in case.options.items() if key in ("ema_decay", "state_bits")
+            },
             "params": snapshot(optimizer)["params"],
             "state_dict": on_cpu(optimizer.state_dict()),
         }
-        records.append({**saved, "continued": snapshot(train(optimizer, 3, start=3))})
+        records.append({**saved, "continued": snapshot(resume(optimizer))})
     return records
 
 
@@ -102,7 +124,7 @@ def check(records, device, *, exact):
         states = map(state_with_groups, (reopened, saved["state_dict"]))
         torch.testing.assert_close(*states, rtol=0, atol=0)
         assert reopened["param_groups"][0].items() >= saved["state_dict"]["param_groups"][0].items()
-        train(optimizer, 3, start=3)
+        resume(optimizer)
         if exact:
             assert_identical(optimizer, saved["continued"])
         else:
@@ -136,7 +158,7 @@ def record_pickles():
                 "groups": on_cpu(optimizer.state_dict())["param_groups"],
                 "skipped_steps": int(optimizer.skipped_steps),
                 "saved": snapshot(optimizer),
-                "continued": snapshot(train(optimizer, 3, start=3)),
+                "continued": snapshot(resume(optimizer)),
             }
     return records
 

@@ -6,12 +6,15 @@ import time
 import traceback
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 import xla_optim
+from xla_optim.capturing import obstacles
+from xla_optim.compat import xla_graphs
 
 from support.training import snapshot, sync
 
@@ -40,17 +43,18 @@ def assert_equal(actual, expected):
 
 @contextlib.contextmanager
 def traced():
-    """Counts the ops that the block traces lazily, and the matrix products among them."""
+    """Counts the ops that the block traces lazily, the products among them, and recorded nodes."""
     from torch_xla.debug import metrics
 
     def read():
         ops = {x: metrics.counter_value(x) for x in metrics.counter_names() if x[:5] == "xla::"}
         products = (count for name, count in ops.items() if any(x in name for x in PRODUCTS))
-        return sum(ops.values()), sum(products)
+        return sum(ops.values()), sum(products), metrics.counter_value("CapturedNode") or 0
 
     counts, before = SimpleNamespace(), read()
     yield counts
-    counts.ops, counts.products = (new - old for new, old in zip(read(), before, strict=True))
+    changes = (new - old for new, old in zip(read(), before, strict=True))
+    counts.ops, counts.products, counts.nodes = changes
 
 
 @contextlib.contextmanager
@@ -64,20 +68,44 @@ def our_warnings(allowed=False):
     assert allowed or not ours, [f"{x.filename}:{x.lineno}: {x.message}" for x in ours]
 
 
+def reasons():
+    """Why capture has fallen back, since the last `both` began."""
+    return {report.reason for report in obstacles.reported.values()}
+
+
 def both(program, *, may_warn=False):
-    """The results of `program(wrap)` with capture and without, from the same seeds."""
-    results = []
+    """`program(wrap)` with capture and without, from the same seeds, and the nodes recorded."""
+    results, nodes, add_node = [], [], xla_graphs.call
+
+    def counting(*arguments):  # Programs clear torch_xla's counters.
+        nodes.append(None)
+        return add_node(*arguments)
+
+    obstacles.reported.clear()
     for wrap in (plain, xla_optim.capture):
         start()
-        with our_warnings(may_warn):
+        with our_warnings(may_warn), mock.patch.object(xla_graphs, "call", counting):
             results.append(on_cpu(program(wrap)))
-    return results[::-1]
+    return *results[::-1], len(nodes)
 
 
-def assert_as_uncaptured(program, *, may_warn=False):
-    actual, expected = both(program, may_warn=may_warn)
+def assert_as_uncaptured(program, *, nodes, may_warn=False):
+    """`nodes` is how many recorded nodes the whole program adds, so that falling back fails."""
+    actual, expected, count = both(program, may_warn=may_warn)
     assert_equal(actual, expected)
+    assert count == nodes, f"{count} recorded nodes"
     return actual
+
+
+def assert_same_outcome(actual, expected):
+    """For trees with text and other objects. XLA may round a fused op in its own way."""
+    (leaves, shape), (expected_leaves, expected_shape) = map(tree_flatten, (actual, expected))
+    assert shape == expected_shape, (actual, expected)
+    for leaf, other in zip(leaves, expected_leaves, strict=True):
+        if torch.is_tensor(other):
+            torch.testing.assert_close(leaf, other, rtol=1e-4, atol=1e-6, equal_nan=True)
+        else:
+            assert (type(leaf), leaf) == (type(other), other)
 
 
 class Net(nn.Module):
@@ -151,8 +179,8 @@ def adamw(model):
     return xla_optim.AdamW(model.parameters(), lr=0.01)
 
 
-def compare(script, part="model", *, may_warn=False, kind=Job, **options):
-    """`script(job)` ends as without capture, and its last step traced no matrix product."""
+def compare(script, part="model", *, nodes=None, may_warn=False, kind=Job, **options):
+    """`script(job)` ends as without capture. Its last step adds `nodes`, and traces no product."""
     jobs = []
 
     def program(wrap):
@@ -160,8 +188,11 @@ def compare(script, part="model", *, may_warn=False, kind=Job, **options):
         script(job)
         return job.outcome()
 
-    assert_as_uncaptured(program, may_warn=may_warn)
+    actual, expected, _ = both(program, may_warn=may_warn)
+    assert_equal(actual, expected)
     usual, captured = jobs
+    # A whole step has a third node, for the total that it keeps after the backward pass.
+    assert captured.traced.nodes == (nodes or (3 if part == "step" else 2)), captured.traced
     assert captured.traced.products == 0 < usual.traced.products, (captured.traced, usual.traced)
     return captured
 

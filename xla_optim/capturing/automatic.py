@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from xla_optim.capturing.entry import CapturedCall
-from xla_optim.compat import dynamo, modules
+from xla_optim.compat import modules
+from xla_optim.compat.dynamo import frames as dynamo
 from xla_optim.compat.tensors import is_xla
 
 

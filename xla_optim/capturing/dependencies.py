@@ -1,6 +1,6 @@
 """What autograd's graph says about each result of a piece. Sets are held as bit masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -25,7 +25,7 @@ def reaches(
     leaves: Sequence[Tensor],
     inputs: Sequence[Tensor],
     results: Sequence[Tensor],
-    all_saved: Sequence[Tensor],
+    saved_by: Mapping[autograd.Node, Sequence[Tensor]],
 ) -> dict[int, Reach]:
     """For each result that has a gradient, in an order in which each follows those it reaches."""
     leaf_of = {id(leaf): i for i, leaf in enumerate(leaves)}
@@ -35,8 +35,7 @@ def reaches(
     seen: set[autograd.Node] = set()
     for root, _ in result_of:
         for node in autograd.upstream_first(root, seen):
-            tensors = autograd.saved_tensors(node)
-            saved = list(map(storage_id, all_saved if tensors is None else tensors))
+            saved = list(map(storage_id, saved_by.get(node, ())))
             reach = Reach(
                 inputs=1 << leaf_of[id(node.variable)] if hasattr(node, "variable") else 0,
                 saving_steps=bool(saved) << len(found),

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from xla_optim.capturing import checkpointing, entry_frames, launching
 from xla_optim.capturing.frames import compiler
 from xla_optim.compat import modules, xla_graphs, xla_runtime
+from xla_optim.compat.dynamo import frames as dynamo
 from xla_optim.compat.tensors import is_xla
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
@@ -72,7 +73,8 @@ def _devices(*trees: Any) -> list[torch.device]:
 
 
 def _is_tracing_lazily() -> bool:
-    return xla_graphs.is_started() and not xla_runtime.is_eager()
+    is_lazy = xla_graphs.is_started() and not xla_runtime.is_eager()
+    return is_lazy and not dynamo.is_other_tracer_running()
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Decides which Python frames Dynamo compiles, and when to stop trying."""
 
 import functools
-import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,17 +8,16 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import fx, nn
-from torch.optim.lr_scheduler import LRScheduler
 
-from xla_optim.capturing import obstacles
+from xla_optim.capturing import allowed, boundaries, obstacles
 from xla_optim.capturing.guards import ExtraGuards
 from xla_optim.capturing.modes import restored_on_error
-from xla_optim.capturing.obstacles import Line, Obstacle, lines_of
+from xla_optim.capturing.obstacles import Line, Obstacle, Reason, lines_of
 from xla_optim.capturing.pieces import CapturedGraph, Usage
-from xla_optim.compat import dynamo
-from xla_optim.source_files import PACKAGE, TORCH
+from xla_optim.compat import function_modes
+from xla_optim.compat.dynamo import frames as dynamo
+from xla_optim.compat.dynamo.breaks import Cause
 
 # Room for 64 length buckets, each in training and in evaluation, twice over.
 MAX_VARIANTS = 256
@@ -30,26 +28,13 @@ _WASTED_VARIANTS = 32
 # After a failure, Dynamo tries again at these calls, because the cause may be gone.
 _RETRIES = (0, 1, 16, 256, 4096)
 
-# The code that Dynamo starts from, and the models that the benchmark captures.
-_OURS_TO_COMPILE = (f"{PACKAGE}capturing/entry_frames.py", f"{PACKAGE}tools/bench/")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
-_BACKWARD_FILES = (f"{TORCH}_tensor.py", f"{TORCH}autograd/__init__.py")
-# These graph breaks get no warning: they come from the parts of a step outside the forward pass.
-_EXPECTED_REASONS = re.compile(rf"{dynamo.KEPT_OUT}|Tensor\.backward")
-_EXPECTED_CALLS = re.compile(r"\.(backward|step|zero_grad|accumulate)\(|clip_grad_")
-_EXPECTED_FILES = re.compile(r"torch_xla.(utils.checkpoint|distributed|experimental.spmd)")
-_READS = re.compile(
-    r"Tensor\.(item|tolist|numpy)|generic_jump|[Dd]ata.dependent|[Dd]ynamic (shape|control flow)"
-)
-# Dynamo uses these words when the user's code raises an exception.
-_RAISES = re.compile("TorchRuntimeError|Observed exception|[Rr]aise")
-# Breaks in libraries that divide a graph in two, and leave no operation unrecorded.
-_HARMLESS = re.compile("Logger|copy")
-# Dynamo starts no graph in torch's own modules, but these are worth one.
-_LARGE_MODULES = re.compile(r"torch.nn.modules.(container|transformer|linear|conv|sparse)\.py")
-# Dynamo may trace these wrappers of ours, because they only pass the call on while it compiles.
-_TRANSPARENT = ("__torch_function__", "captured", "__call__", "__get__")
-_MOVE_IT_OUT = "Move that code out of the captured call, or capture the modules around it."
+_ALLOWED = allowed.allow_list(lambda code, owner: not boundaries.is_kept_out(code, owner))
+_REASONS = {
+    Cause.READ: Reason.READ,
+    Cause.NOT_ALLOWED: Reason.NOT_ALLOWED,
+    Cause.IMPURE_FUNCTION: Reason.IMPURE_FUNCTION,
+}
 
 
 @dataclass
@@ -115,13 +100,16 @@ class Compiler:
 
     def _on_frame(self, frame: dynamo.Frame) -> Any:
         code, first = frame.code, frame.first_argument()
-        if _is_kept_out(code, type(first)) or _is_ours(code):
+        if boundaries.is_kept_out(code, type(first)) or boundaries.is_ours(code):
             return frame.run_as_python(and_callees=True)
         # A comprehension is a frame of its own only in code that already runs as Python.
         if "/torch_xla/" in code.co_filename or code.co_name in _COMPREHENSIONS:
             return frame.run_as_python()
-        if _is_left_to_dynamo(code):
+        if boundaries.starts_no_graph(code):
             return frame.leave_to_dynamo()
+        if not all(map(boundaries.is_known_mode, function_modes.active_modes())):
+            self._report(Obstacle(Reason.INTERCEPTED))
+            return frame.run_as_python(and_callees=True)
         history = self._history(code, first)
         if frame.is_new() and not history.is_wasteful():
             history.variants = [x for x in history.variants if x and x.calls <= 1 and not x.graph()]
@@ -147,16 +135,13 @@ class Compiler:
         return self._histories.setdefault(key, _History())
 
     def _compile(self, frame: dynamo.Frame, history: _History) -> Any:
-        self._latest, guards = None, ExtraGuards(_is_kept_out)
-        try:
-            compiled, stop = frame.compile(guards.may_inline, guards.checks)
-            is_harmless = compiled and stop and _HARMLESS.search(stop.reason)
-            obstacle = None if is_harmless else stop and _obstacle(stop)
-        except Exception as error:  # Nothing of the frame has run yet.
-            cause = f"Dynamo failed with {type(error).__name__}: {_headline(str(error))}"
-            stack = lines_of(dynamo.stack_of_error(error)) or [_first_line(frame.code)]
-            compiled, obstacle = None, Obstacle(cause, _MOVE_IT_OUT, stack)
-        if obstacle and _RAISES.search(obstacle.cause) and running.compiler is self:
+        self._latest = None
+        compiled, stop = frame.compile(_ALLOWED, ExtraGuards())
+        obstacle = None
+        if stop and not boundaries.is_expected(stop, is_resumed=bool(compiled)):
+            stack = lines_of(stop.stack) or [_first_line(frame.code)]
+            obstacle = Obstacle(_REASONS.get(stop.cause, Reason.BEYOND_DYNAMO), stop.detail, stack)
+        if obstacle and stop and stop.cause is Cause.RAISE and running.compiler is self:
             running.unconfirmed = [*running.unconfirmed, (history, obstacle)]
             return None
         if obstacle:
@@ -173,28 +158,6 @@ def compiler(*, strict: bool) -> Compiler:
     return Compiler(strict=strict)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_left_to_dynamo(code: CodeType) -> bool:
-    is_large = code.co_name == "forward" and _LARGE_MODULES.search(code.co_filename)
-    return dynamo.is_library_code(code) and not is_large
-
-
-def _is_ours(code: CodeType) -> bool:
-    file = code.co_filename
-    return file.startswith(PACKAGE) and not file.startswith(_OURS_TO_COMPILE)
-
-
-def _is_kept_out(code: CodeType, owner: type | None) -> bool:
-    """Whether Dynamo must not trace this code: ours, an optimizer's, a scheduler's or backward."""
-    file = code.co_filename
-    if _is_ours(code):
-        return code.co_name not in _TRANSPARENT
-    if file in _BACKWARD_FILES:
-        return code.co_name in ("backward", "grad")
-    is_method = owner is not None and issubclass(owner, torch.optim.Optimizer | LRScheduler)
-    return is_method or file.startswith(f"{TORCH}optim/")
-
-
 def _keeps_recompiling(variants: list[Usage | None]) -> bool:
     latest = variants[-_SHORT_LIVED_VARIANTS:]
     return len(variants) >= MAX_VARIANTS or (
@@ -207,28 +170,8 @@ def _keeps_recompiling(variants: list[Usage | None]) -> bool:
 def _recompile_obstacle(frame: dynamo.Frame, variants: list[Usage | None]) -> Obstacle:
     stack = [_first_line(frame.code)]
     if len(variants) >= MAX_VARIANTS:
-        cause = f"it has been recorded in {MAX_VARIANTS} variants"
-        return Obstacle(cause, "Pad the inputs to fewer shapes.", stack)
-    cause = f"a Python value that it reads keeps changing (last seen: {frame.what_changed()})"
-    remedy = "Count and append outside the captured call, and keep changing numbers in tensors."
-    return Obstacle(cause, remedy, stack)
-
-
-def _obstacle(stop: dynamo.Break) -> Obstacle | None:
-    if _EXPECTED_REASONS.search(stop.reason) or any(
-        _EXPECTED_FILES.search(frame.filename) or _EXPECTED_CALLS.search(frame.line or "")
-        for frame in stop.stack
-    ):
-        return None
-    if _READS.search(stop.reason):
-        remedy = "Decide with torch.where, or return the tensor and read it after the call."
-        return Obstacle("it needs the value of a tensor", remedy, lines_of(stop.stack))
-    cause = f"Dynamo cannot follow it ({_headline(stop.reason)})"
-    return Obstacle(cause, _MOVE_IT_OUT, lines_of(stop.stack))
-
-
-def _headline(message: str) -> str:
-    return message.strip().partition("\n")[0][:200].rstrip(".")
+        return Obstacle(Reason.TOO_MANY_VARIANTS, str(MAX_VARIANTS), stack)
+    return Obstacle(Reason.KEEPS_CHANGING, frame.what_changed(), stack)
 
 
 def _first_line(code: CodeType) -> Line:

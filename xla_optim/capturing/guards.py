@@ -1,4 +1,4 @@
-"""The guards that Dynamo lacks: on global hooks, on the methods of classes and on autocast."""
+"""What compiled code relies on beyond Dynamo's guards: global hooks, autocast and classes."""
 
 import functools
 import inspect
@@ -6,48 +6,65 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator
 from itertools import repeat
-from types import CodeType
 from typing import Any
 
 import torch
 
+from xla_optim.capturing.modes import AUTOCAST_DEVICES
 from xla_optim.compat import modules
 
 _SETTINGS: list[Callable[[], object]] = [
-    functools.partial(torch.is_autocast_enabled, "xla"),
-    functools.partial(torch.get_autocast_dtype, "xla"),
+    *(functools.partial(torch.is_autocast_enabled, device) for device in AUTOCAST_DEVICES),
+    *(functools.partial(torch.get_autocast_dtype, device) for device in AUTOCAST_DEVICES),
     *(functools.partial(list, hooks) for hooks in modules.GLOBAL_HOOKS),
 ]
+_IMMUTABLE_TYPE = 1 << 8
 
 
 class ExtraGuards:
     """Notes, during one compile, the settings and the methods that the compiled code relies on."""
 
-    def __init__(self, is_kept_out: Callable[[CodeType, type | None], bool]) -> None:
-        self._is_kept_out = is_kept_out
-        self._settings = [read() for read in _SETTINGS]
-        self._methods: dict[tuple[weakref.ref[type], str], weakref.ref[Any]] = {}
+    def __init__(self) -> None:
+        self._answers = [(read, read()) for read in _SETTINGS]
+        self._lookups: set[tuple[weakref.ref[type], str]] = set()
 
-    def may_inline(self, code: CodeType, owner: type | None) -> bool:
-        for name in (code.co_name, "forward"):
-            method = getattr(owner, name, None)
-            if owner and inspect.isfunction(method):
-                self._methods[weakref.ref(owner), name] = weakref.ref(method)
-        return not self._is_kept_out(code, owner)
+    def note_lookup(self, owner: type, name: str) -> None:
+        mutable = (base for base in owner.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE)
+        self._lookups.update((weakref.ref(base), name) for base in mutable)
+
+    def note_answer(self, question: Callable[[], object]) -> object:
+        self._answers.append((question, answer := question()))
+        return answer
 
     def checks(self) -> list[Iterator[bool]]:
         """Endless iterators, whose next items tell whether the compiled code is still valid.
 
         They run no Python, because a guard swallows exceptions, Ctrl-C among them.
         """
-        settings = zip(_SETTINGS, self._settings, strict=True)
         found: list[Iterator[bool]] = [
-            map(operator.eq, _results_of(read), repeat(value)) for read, value in settings
+            map(operator.eq, _results_of(read), repeat(value)) for read, value in self._answers
         ]
-        for (owner, name), method in self._methods.items():
-            current = map(getattr, _results_of(owner), repeat(name), repeat(False))
-            found.append(map(operator.is_, current, _results_of(method)))
+        for owner, name in self._lookups:
+            found += _checks_of_entry(owner, name)
         return found
+
+
+def _checks_of_entry(owner: weakref.ref[type], name: str) -> list[Iterator[bool]]:
+    """That a class defines the same method or none. Dynamo guards the values of other entries."""
+    entries = map(vars, _results_of(owner))
+    own: Any = vars(owner() or object)
+    if name not in own or not hasattr(own[name], "__get__"):
+        return [map(operator.is_, map(operator.contains, entries, repeat(name)), repeat(name in own))]
+    current = map(operator.methodcaller("get", name), entries)
+    if not inspect.isfunction(own[name]):
+        return [map(operator.is_, current, repeat(own[name]))]
+    method = weakref.ref(own[name])  # Its closure may hold a model.
+    # A notebook's autoreload gives the same function new code.
+    codes = map(getattr, _results_of(method), repeat("__code__"), repeat(None))
+    return [
+        map(operator.is_, current, _results_of(method)),
+        map(operator.is_, codes, repeat(own[name].__code__)),
+    ]
 
 
 def _results_of(function: Callable[[], Any]) -> Iterator[Any]:

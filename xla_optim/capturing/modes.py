@@ -7,27 +7,46 @@ from typing import NamedTuple
 
 import torch
 
+from xla_optim.capturing.obstacles import Reason, Refused
+from xla_optim.compat import autograd
+
+# Tensors on XLA:CUDA follow CUDA's autocast.
+AUTOCAST_DEVICES = ("xla", "cuda", "cpu")
+
 
 class Modes(NamedTuple):
     grad: bool
-    autocast: bool
-    autocast_dtype: torch.dtype
+    autocast: tuple[bool, ...]
+    autocast_dtypes: tuple[torch.dtype, ...]
     autocast_cache: bool
+    # They are not set, but compared: they show any mode that the other fields lack.
+    dispatch_keys: str
 
     @classmethod
     def current(cls) -> "Modes":
         return cls(
             torch.is_grad_enabled(),
-            torch.is_autocast_enabled("xla"),
-            torch.get_autocast_dtype("xla"),
+            tuple(map(torch.is_autocast_enabled, AUTOCAST_DEVICES)),
+            tuple(map(torch.get_autocast_dtype, AUTOCAST_DEVICES)),
             torch.is_autocast_cache_enabled(),
+            autograd.dispatch_keys(),
         )
 
     def set(self) -> None:
         torch.set_grad_enabled(self.grad)
-        torch.set_autocast_enabled("xla", self.autocast)
-        torch.set_autocast_dtype("xla", self.autocast_dtype)
+        settings = zip(AUTOCAST_DEVICES, self.autocast, self.autocast_dtypes, strict=True)
+        for device, is_enabled, dtype in settings:
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, dtype)
         torch.set_autocast_cache_enabled(self.autocast_cache)
+
+    @contextlib.contextmanager
+    def reproduced(self) -> Iterator[None]:
+        """For a recording's thread, which starts with no modes at all."""
+        with self.applied():
+            if Modes.current() != self:
+                raise Refused(Reason.OTHER_SURROUNDINGS)
+            yield
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

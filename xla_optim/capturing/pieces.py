@@ -10,20 +10,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from xla_optim.capturing import screening
+from xla_optim.capturing import obstacles, screening
 from xla_optim.capturing.modes import Modes
-from xla_optim.capturing.obstacles import Obstacle, Reporter
+from xla_optim.capturing.obstacles import Obstacle, Reason, Reporter
 from xla_optim.capturing.recording import Recording
 from xla_optim.capturing.replay import replay
 from xla_optim.compat import autograd, xla_graphs
 
 _Run = Callable[..., Sequence[Any]]
 _is_leaf = operator.attrgetter("is_leaf")
-
-_INTERCEPTED = Obstacle(
-    "a dispatch mode, a function transform, anomaly detection or a hook on saved tensors is active",
-    "Leave it off for ordinary training steps.",
-)
 
 
 @dataclass
@@ -62,7 +57,7 @@ class _Piece:
 
     def run(self, *inputs: Tensor) -> Sequence[Any]:
         if autograd.is_intercepted():
-            return self._as_usual(_INTERCEPTED, *inputs)
+            return self._as_usual(Obstacle(Reason.INTERCEPTED), *inputs)
         # Dynamo's guards cover shapes and dtypes. Autocast keeps its casts of leaves only.
         key = (Modes.current(), xla_graphs.matmul_precision(), *map(_is_leaf, inputs))
         if key not in self._variants:
@@ -75,9 +70,7 @@ class _Piece:
             if not unrecordable:
                 return functools.partial(replay, Recording(self._graph, inputs, self._report))
         except Exception as error:
-            cause = f"recording it failed with {type(error).__name__}: {error}".partition("\n")[0]
-            remedy = "Capture the modules around it."
-            return functools.partial(self._as_usual, Obstacle(cause, remedy))
+            return functools.partial(self._as_usual, obstacles.of_error(error))
         for obstacle in filter(None, unrecordable.values()):
             self._report(obstacle)
         return _split(self._graph, unrecordable, self._report)
@@ -104,13 +97,18 @@ def _split(graph: fx.GraphModule, unrecordable: Collection[fx.Node], report: Rep
         if screening.sets_modes(node) or (is_item and node.args[0] in as_usual):
             as_usual.add(node)
 
+    *nodes, end = graph.graph.nodes
+    constants, results = screening.host_constants(graph), end.args[0]
+    groups = [(x, list(group)) for x, group in itertools.groupby(operations, as_usual.__contains__)]
+    if returned := [node for node in end.all_input_nodes if node in constants]:
+        groups.append((True, returned))
+
     stages = []
-    for is_usual, group in itertools.groupby(operations, as_usual.__contains__):
-        part, inputs, outputs = _extract(graph, list(group))
+    for is_usual, group in groups:
+        part, inputs, outputs = _extract(graph, group, constants)
         run = part.forward if is_usual or not inputs else _Piece(part, report).run
         stages.append(_Stage(run, inputs, outputs))
-    arguments = [node for node in graph.graph.nodes if node.op == "placeholder"]
-    results = list(graph.graph.nodes)[-1].args[0]
+    arguments = [node for node in nodes if node.op == "placeholder"]
 
     def run_stages(*inputs: Any) -> Sequence[Any]:
         values = dict(zip(arguments, inputs, strict=True))
@@ -123,15 +121,21 @@ def _split(graph: fx.GraphModule, unrecordable: Collection[fx.Node], report: Rep
 
 
 def _extract(
-    graph: fx.GraphModule, nodes: list[fx.Node]
+    graph: fx.GraphModule, nodes: list[fx.Node], constants: set[fx.Node]
 ) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
     """A graph of these operations, with the nodes of `graph` that it takes and that it gives."""
     part, members = fx.Graph(), set(nodes)
     used = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in members)
-    inputs = [node for node in used if not screening.is_subgraph(node)]
+    inputs = [node for node in used if node not in constants]
     copies = {node: part.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
-    for node in [*filter(screening.is_subgraph, used), *nodes]:
-        copies[node] = part.node_copy(node, copies.__getitem__)
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            copies[node] = part.node_copy(node, copy_of)
+        return copies[node]
+
+    for node in nodes:
+        copy_of(node)
     outputs = [node for node in nodes if not members.issuperset(node.users)]
     part.output(tuple(copies[node] for node in outputs))
     return fx.GraphModule(graph, part), inputs, outputs

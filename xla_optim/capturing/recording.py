@@ -4,72 +4,48 @@ The tensors that autograd saves, the activations, are extra results of the first
 the second. So once XLA has inlined the two, it has the program that it would have had anyway.
 """
 
+import collections
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
-from xla_optim.capturing import dependencies, screening
+from xla_optim.capturing import dependencies, obstacles, screening
 from xla_optim.capturing.dependencies import members
 from xla_optim.capturing.modes import Modes
-from xla_optim.capturing.obstacles import Obstacle, Reporter
-from xla_optim.compat import autograd, xla_graphs, xla_random, xla_runtime, xla_writes
+from xla_optim.capturing.obstacles import Obstacle, Reason, Refused, Reporter
+from xla_optim.capturing.tracing import Lowered, TensorSpec, Trace
+from xla_optim.compat import autograd, xla_random, xla_runtime, xla_writes
 from xla_optim.compat.tensors import is_plain, is_xla, storage_id
-from xla_optim.compat.xla_builder import Computation
 
 
-class Lowered(NamedTuple):
-    """An XLA computation, with what is needed to call it as one node."""
-
-    computation: Computation
-    operands: list[int]  # Indices into the call's tensors. Negative ones are into the constants.
-    constants: list[Tensor]
-    dtypes: list[torch.dtype]
-    needs_casts: bool  # Under XLA_USE_BF16, a node's results have the device's own dtypes.
-
-    def __call__(self, tensors: Sequence[Any]) -> list[Tensor]:
-        """Adds the node, and returns its results without functional wrappers."""
-        operands = list(map([*tensors, *self.constants].__getitem__, self.operands))
-        results = xla_graphs.call(self.computation, operands)[: len(self.dtypes)]
-        if self.needs_casts:
-            pairs = zip(map(xla_writes.wrap, results), self.dtypes, strict=True)
-            return [xla_runtime.unwrap(result.to(dtype)) for result, dtype in pairs]
-        return results
-
-
-class TensorSpec(NamedTuple):
-    shape: torch.Size
-    dtype: torch.dtype
-    requires_grad: bool
-    is_leaf: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "TensorSpec":
-        return cls(tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_leaf)
+class _Backward(NamedTuple):
+    node: Lowered
+    places: list[int]  # The inputs whose gradients it gives.
 
 
 class Recording:
-    """One piece, under one set of modes.
+    """One piece, under one set of modes. Making it raises unless both passes can be recorded.
 
     The forward node gives the results, the new values of the `written` inputs, and the activations.
     """
 
     def __init__(self, graph: fx.GraphModule, inputs: Sequence[Tensor], report: Reporter) -> None:
-        if not all(is_plain(x) and xla_runtime.is_functional(x) for x in inputs):
+        if not all(map(is_ordinary, inputs)):
             raise TypeError("an input is a tensor subclass")
         self.graph, self.modes, self.device = graph, Modes.current(), inputs[0].device
         self.forms = list(map(TensorSpec.of, inputs))
         self.differentiable = [i for i, form in enumerate(self.forms) if form.requires_grad]
+        self.reaches: dict[int, dependencies.Reach] = {}
+        self.saved_inputs: list[int] = []
+        self.saved_results: list[int] = []
         self._report = report
-        self._backwards: dict[object, tuple[Lowered, list[int]]] = {}
-        xla_graphs.trace_in_isolation(self.device, functools.partial(self._trace_forward, inputs))
-        saved = functools.reduce(operator.or_, (x.saved for x in self.reaches.values()), 0)
-        self.saved_inputs = [i for i in members(saved) if i < len(inputs)]
-        self.saved_results = [i - len(inputs) for i in members(saved) if i >= len(inputs)]
+        self._backwards: dict[object, _Backward | Obstacle] = {}
+        Trace.run(self.device, functools.partial(self._trace_both_passes, inputs))
         # The results through which the gradient of another result passes.
         nearest = functools.reduce(operator.or_, (x.results for x in self.reaches.values()), 0)
         self.interior = frozenset(members(nearest))
@@ -84,18 +60,30 @@ class Recording:
         inputs: Sequence[Tensor | None],
         activations: Sequence[Tensor | None],
         cotangents: dict[int, Tensor],
-    ) -> dict[int, Tensor]:
+    ) -> dict[int, Tensor] | Obstacle:
         """The gradients of the inputs, by their places. Only saved inputs need be given."""
         given = tuple(sorted(cotangents))
         key, values = (given, Modes.current()), [cotangents[result] for result in given]
+        if not all(map(is_ordinary, values)):
+            return Obstacle(Reason.UNUSUAL_GRADIENT)
         if key not in self._backwards:
-            trace = functools.partial(self._trace_backward, inputs, given, values, key[1])
-            self._backwards[key] = xla_graphs.trace_in_isolation(self.device, trace)
-        lowered, places = self._backwards[key]
-        grads = map(xla_writes.wrap, lowered([*inputs, *activations, *values]))
-        return dict(zip(places, grads, strict=True))
+            try:
+                forms = list(map(TensorSpec.of, values))
+                trace = functools.partial(self._trace_backward_again, inputs, forms, *key)
+                self._backwards[key] = Trace.run(self.device, trace)
+            except Exception as error:
+                self._backwards[key] = obstacles.of_error(error)
+        if isinstance(backward := self._backwards[key], Obstacle):
+            return backward
+        grads = map(xla_writes.wrap, backward.node([*inputs, *activations, *values]))
+        return dict(zip(backward.places, grads, strict=True))
 
-    def retrace(self, inputs: Sequence[Tensor], activations: Sequence[Tensor]) -> Sequence[Tensor]:
+    def retrace(
+        self,
+        inputs: Sequence[Tensor],
+        activations: Sequence[Tensor],
+        call: Callable[..., Sequence[Tensor]] = lambda graph, inputs: graph.forward(*inputs),
+    ) -> Sequence[Tensor]:
         """Traces forward again to get an autograd graph, which saves the given activations."""
         slots = iter(self._activation_slots)
 
@@ -108,29 +96,23 @@ class Recording:
             self.modes.applied(),
             saved_tensors_hooks(choose, lambda tensor: tensor),
         ):
-            return self.graph.forward(*inputs)  # type: ignore[no-any-return]
+            return call(self.graph, inputs)
 
-    def _trace_forward(self, examples: Sequence[Tensor]) -> None:
-        sources = xla_graphs.placeholders(self.forms, examples, self.device)
+    def _trace_both_passes(self, examples: Sequence[Tensor], trace: Trace) -> None:
+        with _Saving() as saving:
+            self._trace_with(saving, examples, trace)
+
+    def _trace_with(self, saving: "_Saving", examples: Sequence[Tensor], trace: Trace) -> None:
+        sources = trace.placeholders(self.forms, examples)
         leaves, inputs = screening.trial_copies(sources, self.forms)
+        trace.watch([leaves, inputs])
         versions = list(map(autograd.version, inputs))
-        saved: list[Tensor] = []
-        saved_ids: list[int | None] = []
-
-        def note(tensor: Tensor) -> Tensor:
-            saved_ids.append(xla_runtime.tensor_id(tensor) if is_xla(tensor) else None)
-            saved.append(tensor.detach())  # The tensor itself would close a cycle with its node.
-            return saved[-1]
-
-        with (
-            xla_random.fork_rng(self.device),
-            self.modes.applied(),
-            saved_tensors_hooks(note, lambda tensor: tensor),
-        ):
+        with xla_random.fork_rng(self.device), self.modes.reproduced(), saving.hooks():
             first_seed = xla_random.running_seed(self.device)
             seed = xla_random.seed_tensor(self.device)
-            results = list(self.graph.forward(*inputs))
+            results = trace.call(self.graph, inputs)
             self.draws = xla_random.draws_between(first_seed, xla_random.running_seed(self.device))
+        trace.watch(saving.tensors)
         # For each input that is written, whether autograd knows. Batch norm writes its statistics
         # behind functionalization's back, so that only the pending work shows it.
         self.written = {
@@ -139,59 +121,106 @@ class Recording:
             if xla_writes.was_written(x) or xla_runtime.is_pending([x])
         }
         self.result_count = len(results)
-        self.reaches = dependencies.reaches(leaves, inputs, results, saved)
-        activations = self._choose_activations(inputs, saved, saved_ids)
+        given = tuple(i for i, result in enumerate(results) if result.requires_grad)
+        activations = self._choose_activations(inputs, saving) if given else []
         outputs = [*results, *(inputs[i] for i in self.written), *activations]
-        self.forward = self._lower(outputs, [*sources, seed])
+        self.forward = trace.lower(outputs, [*sources, seed])
+        if not given:
+            return
 
-    def _choose_activations(
-        self, inputs: Sequence[Tensor], saved: Sequence[Tensor], ids: Sequence[int | None]
-    ) -> list[Tensor]:
+        stand_ins = trace.placeholders(self.activation_forms)
+        saving.stand_ins = [None if x is None else stand_ins[x] for x in self._activation_slots]
+        cotangents = trace.placeholders([TensorSpec.of(results[i]) for i in given])
+        versions = list(map(autograd.version, inputs))
+        with torch.no_grad():
+            roots, tensors = [results[i] for i in given], [*sources, *stand_ins, *cotangents]
+            backward = self._lower_backward(trace, roots, leaves, tensors)
+            self._backwards[given, Modes.current()] = backward
+        if versions != list(map(autograd.version, inputs)):
+            raise Refused(Reason.UNACCOUNTED, "changes an input in the backward pass")
+        self.reaches = dependencies.reaches(leaves, inputs, results, saving.by_node)
+        saved = functools.reduce(operator.or_, (x.saved for x in self.reaches.values()), 0)
+        self.saved_inputs = [i for i in members(saved) if i < len(inputs)]
+        self.saved_results = [i - len(inputs) for i in members(saved) if i >= len(inputs)]
+        self._check_operands(backward)
+
+    def _choose_activations(self, inputs: Sequence[Tensor], saving: "_Saving") -> list[Tensor]:
         """Lists each saved tensor once, except inputs and their views, which backward is given."""
         lasting = {storage_id(x) for i, x in enumerate(inputs) if i not in self.written}
         chosen = {
             tensor_id: tensor
-            for tensor_id, tensor in zip(ids, saved, strict=True)
-            if tensor_id is not None and storage_id(tensor) not in lasting and self.reaches
+            for tensor_id, tensor in zip(saving.ids, saving.tensors, strict=True)
+            if tensor_id is not None and storage_id(tensor) not in lasting
         }
         slot_of: dict[int | None, int] = {tensor_id: slot for slot, tensor_id in enumerate(chosen)}
-        self._activation_slots = list(map(slot_of.get, ids))
+        self._activation_slots = list(map(slot_of.get, saving.ids))
         self.activation_forms = list(map(TensorSpec.of, chosen.values()))
         return list(chosen.values())
 
-    def _trace_backward(
+    def _trace_backward_again(
         self,
         examples: Sequence[Tensor | None],
+        cotangents: Sequence[TensorSpec],
         given: Sequence[int],
-        cotangents: Sequence[Tensor],
         modes: Modes,
-    ) -> tuple[Lowered, list[int]]:
-        forms = [*self.forms, *self.activation_forms, *map(TensorSpec.of, cotangents)]
-        sources = xla_graphs.placeholders(forms, examples, self.device)
-        leaves, inputs = screening.trial_copies(sources[: len(self.forms)], self.forms)
-        results = self.retrace(inputs, sources[len(inputs) : -len(given)])
-        with modes.applied():
-            grads = torch.autograd.grad(
-                [results[result] for result in given],
-                [leaves[i] for i in self.differentiable],
-                sources[-len(given) :],
-                allow_unused=True,
-            )
-        found = {i: x for i, x in zip(self.differentiable, grads, strict=True) if x is not None}
-        return self._lower(list(found.values()), sources), list(found)
+        trace: Trace,
+    ) -> _Backward:
+        """For gradients of only some results, or under other modes."""
+        tensors = trace.placeholders([*self.forms, *self.activation_forms, *cotangents], examples)
+        leaves, inputs = screening.trial_copies(tensors[: len(self.forms)], self.forms)
+        trace.watch([leaves, inputs])
+        results = self.retrace(inputs, tensors[len(inputs) : -len(given)], trace.call)
+        with modes.reproduced():
+            backward = self._lower_backward(trace, [results[i] for i in given], leaves, tensors)
+        self._check_operands(backward)
+        return backward
 
-    def _lower(self, outputs: list[Tensor], tensors: list[Tensor]) -> Lowered:
-        computation, parameters = xla_graphs.lower(outputs, tensors) if outputs else (None, [])
-        if not parameters:  # A node needs an operand.
-            anchor = xla_runtime.upload(torch.zeros(1, device="cpu"), self.device)
-            computation, parameters = xla_graphs.lower([*outputs, anchor], tensors)
-        # Constants are copied, because torch_xla shares its scalars with code that may donate them.
-        constants = [
-            xla_runtime.upload(x, self.device) for x in parameters if isinstance(x, Tensor)
-        ]
-        places = iter(range(-len(constants), 0))
-        operands = [next(places) if isinstance(x, Tensor) else x for x in parameters]
-        needs_casts = any(
-            x.is_floating_point() and xla_runtime.device_type(x)[0] != x.dtype for x in outputs
-        )
-        return Lowered(computation, operands, constants, [x.dtype for x in outputs], needs_casts)
+    def _lower_backward(
+        self, trace: Trace, roots: list[Tensor], leaves: Sequence[Tensor], tensors: list[Tensor]
+    ) -> _Backward:
+        """`tensors` are the placeholders of the inputs, the activations and the cotangents."""
+        wanted = [leaves[i] for i in self.differentiable]
+        with xla_random.fork_rng(self.device):
+            grads = torch.autograd.grad(roots, wanted, tensors[-len(roots) :], allow_unused=True)
+        found = {i: x for i, x in zip(self.differentiable, grads, strict=True) if x is not None}
+        return _Backward(trace.lower(list(found.values()), tensors), list(found))
+
+    def _check_operands(self, backward: _Backward) -> None:
+        """A call keeps only the inputs that autograd saves, since only those may not change."""
+        read = {i for i in backward.node.operands if 0 <= i < len(self.forms)}
+        if not read.issubset(self.saved_inputs):
+            raise Refused(Reason.UNACCOUNTED, "needs a tensor that autograd has not saved")
+
+
+class _Saving:
+    """Sees what autograd saves, and later which of its nodes asks for each tensor."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.ids: list[int | None] = []
+        self.stand_ins: list[Tensor | None] = []  # What to hand back in place of each.
+        self.by_node: dict[autograd.Node, list[Tensor]] = collections.defaultdict(list)
+
+    def __enter__(self) -> "_Saving":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The nodes hold the hooks, in a cycle through C++ that no collection would break."""
+        vars(self).clear()
+
+    def hooks(self) -> Any:
+        return saved_tensors_hooks(self._pack, self._unpack)
+
+    def _pack(self, tensor: Tensor) -> int:
+        self.ids.append(xla_runtime.tensor_id(tensor) if is_xla(tensor) else None)
+        self.tensors.append(tensor.detach())  # The tensor itself would close a cycle with its node.
+        return len(self.tensors) - 1
+
+    def _unpack(self, place: int) -> Tensor:
+        self.by_node[autograd.current_node()].append(self.tensors[place])
+        stand_in = self.stand_ins[place]
+        return self.tensors[place] if stand_in is None else stand_in
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    return is_plain(tensor) and xla_runtime.is_functional(tensor)

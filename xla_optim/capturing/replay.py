@@ -16,25 +16,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xla_optim.capturing import launching
+from xla_optim.capturing import launching, screening
 from xla_optim.capturing.dependencies import members
-from xla_optim.capturing.obstacles import Obstacle
-from xla_optim.capturing.recording import Recording, TensorSpec
+from xla_optim.capturing.obstacles import Obstacle, Reason
+from xla_optim.capturing.recording import Recording
+from xla_optim.capturing.tracing import TensorSpec
 from xla_optim.compat import autograd, xla_random, xla_runtime, xla_writes
 from xla_optim.compat.tensors import storage_id
-
-_SHARED_INPUTS = Obstacle(
-    "it changes a tensor in place whose memory another of its inputs shares",
-    "Clone one of the two.",
-)
-_STEPWISE_REMEDY = "Capture only the modules that this does not concern."
 
 
 def replay(recording: Recording, *inputs: Tensor) -> Sequence[Any]:
     if recording.written:
         storages = Counter(map(storage_id, inputs))
         if any(storages[storage_id(inputs[i])] > 1 for i in recording.written):
-            recording.report(_SHARED_INPUTS)
+            recording.report(Obstacle(Reason.SHARED_INPUTS))
             return recording.graph.forward(*inputs)  # type: ignore[no-any-return]
     device, seed = recording.device, None
     if recording.draws:
@@ -180,12 +175,12 @@ class _BackwardPass:
         self.passed_steps = 0
 
     @functools.cached_property
-    def _obstacle(self) -> str | None:
+    def _obstacle(self) -> Reason | None:
         """Why this pass cannot use the recorded backward computation, or None if it can."""
         if torch.is_grad_enabled():
-            return "its backward pass is asked for a graph (create_graph=True)"
+            return Reason.SECOND_DERIVATIVE
         if self._forward.is_observed():
-            return "the gradient of a tensor inside it is hooked, retained or asked for"
+            return Reason.OBSERVED_GRADIENT
         return None
 
     def receive(self, result: int, cotangent: Tensor, tokens: list[Tensor]) -> list[Tensor | None]:
@@ -197,7 +192,7 @@ class _BackwardPass:
         if self._obstacle is None:
             self._cotangents[result] = cotangent
             return [*map(self.token_gradient, groups), *[None] * len(nearest)]
-        self._recording.report(Obstacle(self._obstacle, _STEPWISE_REMEDY))
+        self._recording.report(Obstacle(self._obstacle))
         return [
             *map(self.token_gradient, groups),
             *self._trace_gradient(result, cotangent, nearest, tokens),
@@ -218,8 +213,24 @@ class _BackwardPass:
         if self._cotangents:
             cotangents, self._cotangents = self._cotangents, {}
             inputs, activations = self._forward.saved_inputs(), self._forward.activations
-            self.add(self._recording.backward(inputs, activations, cotangents).items())
+            grads = self._recording.backward(inputs, activations, cotangents)
+            if isinstance(grads, Obstacle):
+                self._recording.report(grads)
+                self.add(self._trace_all_gradients(cotangents))
+            else:
+                self.add(grads.items())
         return [self._grads.pop(place, None) for place in self._forward.wiring.groups[group]]
+
+    def _trace_all_gradients(self, cotangents: dict[int, Tensor]) -> Iterable[tuple[int, Tensor]]:
+        roots, results = self._retrace(tokens=None)
+        places = self._recording.differentiable
+        grads = torch.autograd.grad(
+            [results[result] for result in cotangents],
+            [roots[place] for place in places],
+            list(cotangents.values()),
+            allow_unused=True,
+        )
+        return zip(places, grads, strict=True)
 
     def _trace_gradient(
         self, result: int, cotangent: Tensor, nearest: list[int], tokens: list[Tensor]
@@ -244,8 +255,11 @@ class _BackwardPass:
         self.add(zip(places, grads[len(stops) :], strict=True))
         return grads[: len(stops)]
 
-    def _retrace(self, tokens: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """Builds the piece's real autograd graph. Zeros stand in for values that were not saved."""
+    def _retrace(self, tokens: list[Tensor] | None) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """Builds the piece's real autograd graph. Zeros stand in for values that were not saved.
+
+        Through the tokens, second derivatives reach the real inputs.
+        """
         forward, recording = self._forward, self._recording
 
         def or_zeros(tensor: Tensor | None, form: TensorSpec) -> Tensor:
@@ -255,13 +269,16 @@ class _BackwardPass:
                 tensor if xla_runtime.is_functional(tensor) else xla_writes.wrap(tensor)
             ).clone()
 
-        with torch.no_grad():
+        with autograd.outside_vmap(), torch.no_grad():
             roots = list(map(or_zeros, forward.saved_inputs(), recording.forms))
             activations = list(map(or_zeros, forward.activations, recording.activation_forms))
-        with torch.enable_grad():
-            for group, places in enumerate(forward.wiring.groups):
-                _rejoin((forward, group, [roots[place] for place in places]), tokens[group])
-        return roots, recording.retrace(roots, activations)
+            if tokens is None:
+                roots, inputs = screening.trial_copies(roots, recording.forms)
+                return roots, recording.retrace(inputs, activations)
+            with torch.enable_grad():
+                for group, places in enumerate(forward.wiring.groups):
+                    _rejoin((forward, group, [roots[place] for place in places]), tokens[group])
+            return roots, recording.retrace(roots, activations)
 
 
 class _Inputs(torch.autograd.Function):

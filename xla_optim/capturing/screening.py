@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -11,44 +10,37 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
+from xla_optim.capturing.allowed import is_deterministic
 from xla_optim.capturing.modes import Modes
-from xla_optim.capturing.obstacles import Obstacle
-from xla_optim.compat import autograd, dynamo, xla_counters, xla_graphs, xla_random
+from xla_optim.capturing.obstacles import Obstacle, Reason
+from xla_optim.compat import autograd, xla_counters, xla_graphs, xla_random
+from xla_optim.compat.dynamo import frames as dynamo
 from xla_optim.compat.tensors import storage_id
 
 # Operations that must run as usual. Those that deserve no warning, such as views, map to None.
 Unrecordable: TypeAlias = dict[fx.Node, Obstacle | None]
 
-_OFF_DEVICE = Obstacle(
-    "it uses a tensor that is not on the XLA device",
-    "Make that tensor on the device, or move it there before the call.",
-)
-_CUSTOM_OP = Obstacle(
-    "it calls a custom or collective op, which may have effects of its own",
-    "Call it outside the captured code.",
-)
-_DYNAMIC = Obstacle("it has a dynamic shape", "Leave out torch._dynamo.mark_dynamic.")
-_FALLBACK = Obstacle(
-    "the op, or its gradient, needs the CPU or reads a value from the device",
-    "Build it from ops that torch_xla lowers.",
-)
 # torch_xla counts reads for the whole process, so an op must be blamed in every one of the trials.
 _REPEATS = 4
-# These change the tensor object, and not its values.
-_CHANGES_OBJECT = re.compile(
-    r"(as_strided|detach|requires_grad|resize|resize_as|set|(un)?squeeze|swap\w+|t|transpose)_"
-    r"|.*(sharding|buffer_donor).*"
-)
 
 
 def operations(graph: fx.GraphModule) -> list[fx.Node]:
-    nodes = graph.graph.nodes
-    return [x for x in nodes if x.op not in ("placeholder", "output") and not is_subgraph(x)]
+    constants = host_constants(graph)
+    nodes = (x for x in graph.graph.nodes if x not in constants)
+    return [x for x in nodes if x.op not in ("placeholder", "output")]
 
 
-def is_subgraph(node: fx.Node) -> bool:
-    """Whether the node names a nested graph, such as the body of a custom autograd function."""
-    return node.op == "get_attr" and not _tensors(dynamo.example_of(node))
+def host_constants(graph: fx.GraphModule) -> set[fx.Node]:
+    """CPU tensors that are made from numbers alone and never changed. Any piece may make them."""
+    found: set[fx.Node] = set()
+    for node in graph.graph.nodes:
+        value = dynamo.example_of(node)
+        if node.op == "placeholder" or not (isinstance(value, Tensor) and value.is_cpu):
+            continue
+        is_fixed = not (value.requires_grad or value.is_inference() or autograd.version(value))
+        if is_fixed and found.issuperset(node.all_input_nodes) and is_deterministic(node.target):
+            found.add(node)
+    return found
 
 
 def is_tuple(node: Any) -> bool:
@@ -68,19 +60,20 @@ def input_forms(graph: fx.GraphModule) -> tuple[object, ...]:
 def find_by_inspection(graph: fx.GraphModule) -> Unrecordable:
     """Finds the operations that Dynamo's own trace rules out, without running anything."""
     unrecordable: Unrecordable = {}
+    constants = host_constants(graph)
     for node in operations(graph):
-        values = tree_leaves([dynamo.example_of(x) for x in (node, *node.all_input_nodes)])
+        operands = (x for x in node.all_input_nodes if x not in constants)
+        values = tree_leaves([dynamo.example_of(x) for x in (node, *operands)])
         tensors = _tensors(values)
         sizes = [size for tensor in tensors for size in tensor.shape]
         on_xla = [x for x in tensors if x.device.type == "xla"]
-        is_special = _CHANGES_OBJECT.fullmatch(str(getattr(node.target, "__name__", node.target)))
         if any(isinstance(x, torch.SymInt) for x in [*values, *sizes]):
-            unrecordable[node] = _DYNAMIC.at(node)
+            unrecordable[node] = Obstacle(Reason.DYNAMIC_SHAPE).at(node)
         elif len({x.device for x in tensors}) > 1:
-            unrecordable[node] = _OFF_DEVICE.at(node)
+            unrecordable[node] = Obstacle(Reason.OFF_DEVICE).at(node)
         elif xla_graphs.is_custom_op(node.target):
-            unrecordable[node] = _CUSTOM_OP.at(node) if on_xla else None
-        elif (tensors and not on_xla) or node.op in ("get_attr", "call_module") or is_special:
+            unrecordable[node] = Obstacle(Reason.CUSTOM_OP).at(node) if on_xla else None
+        elif (tensors and not on_xla) or xla_graphs.marks_tensor(node.target):
             unrecordable[node] = None
     return unrecordable
 
@@ -92,7 +85,7 @@ def find_by_trial(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Unrecordab
     def run() -> Unrecordable:
         with (
             xla_random.fork_rng(inputs[0].device),
-            modes.applied(),
+            modes.reproduced(),
             contextlib.ExitStack() as hooks,
         ):
             return _TrialRun(graph, trial_copies(inputs, inputs)[1], hooks).finish()
@@ -130,7 +123,7 @@ class _TrialRun(fx.Interpreter):
         self.extra_traceback = False
         self._inputs, self._device = inputs, inputs[0].device
         self._input_of = {storage_id(tensor): i for i, tensor in enumerate(inputs)}
-        self._operations = operations(graph)
+        self._operations = dict.fromkeys(operations(graph))
         self._unrecordable: Unrecordable = {}
         self._written: dict[fx.Node, list[int]] = {}  # Storages.
         self._hooked: set[autograd.Node] = set()
@@ -151,7 +144,7 @@ class _TrialRun(fx.Interpreter):
         return self._unrecordable
 
     def run_node(self, n: fx.Node) -> Any:
-        if n.op in ("placeholder", "output"):
+        if n not in self._operations:
             return super().run_node(n)
         operands = _tensors([self.env[x] for x in n.all_input_nodes])
         versions = list(map(autograd.version, operands))
@@ -162,9 +155,7 @@ class _TrialRun(fx.Interpreter):
         self._written[n] = list(map(storage_id, written))
         for place in map(self._input_of.get, self._written[n]):
             if place is not None and self._inputs[place].requires_grad:
-                self._unrecordable.setdefault(
-                    n
-                )  # Only autograd itself can rewrite an input's history.
+                self._unrecordable.setdefault(n)  # Only autograd can rewrite an input's history.
         for tensor in (*written, *_tensors(value)):
             for step in autograd.upstream_first(tensor.grad_fn, self._hooked):
                 check = functools.partial(self._check_gradient, n)
@@ -174,14 +165,13 @@ class _TrialRun(fx.Interpreter):
     def _check_host_work(self, node: fx.Node) -> None:
         before, self._host_work = self._host_work, xla_counters.host_work()
         if self._host_work != before:
-            self._unrecordable[node] = _FALLBACK.at(node)
+            self._unrecordable[node] = Obstacle(Reason.CPU_FALLBACK).at(node)
 
     def _check_gradient(self, node: fx.Node, *_: Any) -> None:
         self._check_host_work(node)
         before, self._seed = self._seed, xla_random.running_seed(self._device)
         if self._seed != before:
-            cause = "its gradient draws random numbers"
-            self._unrecordable[node] = Obstacle(cause, "Draw them in the forward pass.").at(node)
+            self._unrecordable[node] = Obstacle(Reason.RANDOM_GRADIENT).at(node)
 
     def _find_shared_memory(self, outputs: Sequence[Tensor]) -> None:
         """Rules out views of inputs or of other results, since a recording gives new tensors."""

@@ -1,5 +1,6 @@
 """Questions about autograd's graph, and about the backward pass that is running."""
 
+import contextlib
 import functools
 import operator
 from collections import OrderedDict
@@ -14,9 +15,20 @@ Node: TypeAlias = Any
 
 _private: Any = torch._C
 
+
+def _key_set(*names: str) -> Any:
+    keys = (_private.DispatchKeySet(_private._dispatch_key_parse(name)) for name in names)
+    return functools.reduce(operator.or_, keys)
+
+
+_AUTOGRAD_KEYS = _key_set("ADInplaceOrView", "AutogradOther", "AutogradXLA", "AutogradNestedTensor")
+_NAMES = _key_set("Named")  # torch switches it for itself, and XLA tensors have no names.
+_VMAP_MODE = _key_set("VmapMode", "FuncTorchVmapMode")
+
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 hooks_of: Callable[[Tensor], Any] = operator.attrgetter("_backward_hooks")  # Or None.
 current_pass: Callable[[], int] = _private._current_graph_task_id
+current_node: Callable[[], Node] = _private._current_autograd_node
 keeps_graph: Callable[[], bool] = _private._autograd._get_current_graph_task_keep_graph
 
 
@@ -54,31 +66,44 @@ def block_gradient_at(tensor: Tensor) -> Any:
 
 def is_intercepted() -> bool:
     """Whether something wants to see each operation, or each tensor that autograd saves."""
-    saving_hooks = getattr(_private._autograd, "_top_saved_tensors_default_hooks", None)
     return bool(
         _private._len_torch_dispatch_stack()
         or _private._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch.is_anomaly_enabled()
-        or (saving_hooks and saving_hooks(False))
+        or _has_saving_hooks()
     )
 
 
-def saved_tensors(node: Node) -> list[Tensor] | None:
-    """What the node has saved. None for an in-place op on a view, whose node hides that."""
-    if node.name().endswith("CopySlices"):
-        return None
-    saved = (getattr(node, name) for name in _saved_names(node.__class__))
-    return [
-        x for each in saved for x in (each if isinstance(each, tuple) else [each]) if x is not None
-    ]
+def _has_saving_hooks() -> bool:
+    hooks = _private._autograd
+    if hasattr(hooks, "_top_saved_tensors_default_hooks"):  # From torch 2.8.
+        return bool(hooks._top_saved_tensors_default_hooks(False))
+    if not hooks._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        hooks._saved_tensors_hooks_disable("in use")  # It refuses while there are any.
+    except RuntimeError:
+        return True
+    finally:
+        hooks._saved_tensors_hooks_enable()
+    return False
 
 
-@functools.lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> list[str]:
-    if issubclass(kind, torch.autograd.function.BackwardCFunction):
-        return ["saved_tensors"]
-    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+def dispatch_keys() -> str:
+    """The keys that this thread adds to every op, and those that it removes."""
+    added = _private._dispatch_tls_local_include_set()
+    removed = _private._dispatch_tls_local_exclude_set() - _NAMES
+    if not torch.is_grad_enabled():  # Inference mode then computes the same as `no_grad`.
+        added, removed = added - _AUTOGRAD_KEYS, removed - _AUTOGRAD_KEYS
+    return f"{added} {removed}"
+
+
+@contextlib.contextmanager
+def outside_vmap() -> Iterator[None]:
+    """A backward pass with batched gradients runs under vmap, which refuses random ops."""
+    with _private._DisableFuncTorch(), _private._ExcludeDispatchKeyGuard(_VMAP_MODE):
+        yield
 
 
 def upstream_first(root: Node, seen: set[Node]) -> Iterator[Node]:

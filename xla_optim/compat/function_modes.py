@@ -2,10 +2,11 @@
 
 import torch
 from torch import overrides
+from torch.utils import _device
 
 
 def set_active(mode: overrides.TorchFunctionMode, active: bool) -> None:
-    modes = overrides._get_current_function_mode_stack()
+    modes = active_modes()
     if active == (mode in modes):
         return
     for _ in modes:
@@ -19,3 +20,12 @@ def set_active(mode: overrides.TorchFunctionMode, active: bool) -> None:
         modes.remove(mode)
     for each in modes:
         overrides._push_mode(each)
+
+
+def active_modes() -> list[overrides.TorchFunctionMode]:
+    return list(overrides._get_current_function_mode_stack())
+
+
+def sets_device(mode: object) -> bool:
+    """Whether it is the mode of `torch.set_default_device` or `with torch.device(...)`."""
+    return type(mode) is _device.DeviceContext

@@ -6,17 +6,23 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 from xla_optim.compat import xla_counters, xla_runtime
+from xla_optim.compat.tensors import is_xla, storage_id
 from xla_optim.compat.xla_builder import Computation
 from xla_optim.compat.xla_runtime import bindings, up_to_date
 from xla_optim.compat.xla_writes import without_wrappers
 
 _T = TypeVar("_T")
+_PURE_OPS = ("xla.einsum_linear_forward", "xla.flash_attention", "xla.gmm", "xla.quantized_matmul")
+_MARKS = ("xla.dynamo_mark_sharding", "xla.aot_mark_sharding", "xla.dynamo_set_buffer_donor_")
+_SHARED_SCALAR = -1  # The id of a number in torch_xla's cache of scalars.
 
 
 def is_started() -> bool:
@@ -24,9 +30,23 @@ def is_started() -> bool:
 
 
 def is_custom_op(target: object) -> bool:
-    """Whether it is an op from outside torch and torch_xla, and so may have side effects."""
+    """Whether it is an op from outside ATen that may have side effects."""
+    return is_library_op(target) and _packet_name(target) not in _PURE_OPS
+
+
+def is_library_op(target: object) -> bool:
+    """Whether it is registered with torch's dispatcher, and is not one of ATen's."""
     is_op = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    return is_op and str(target).partition(".")[0] not in ("aten", "prims", "xla")
+    return is_op and not str(target).startswith("aten.")
+
+
+def marks_tensor(target: object) -> bool:
+    """Whether it is one of torch_xla's ops that change a tensor's sharding or its donation."""
+    return is_library_op(target) and _packet_name(target) in _MARKS
+
+
+def _packet_name(op: object) -> str:
+    return str(getattr(op, "overloadpacket", op))
 
 
 def matmul_precision() -> str | None:
@@ -34,7 +54,9 @@ def matmul_precision() -> str | None:
     return None if read is None else str(read())
 
 
-def trace_in_isolation(device: torch.device, trace: Callable[[], _T]) -> _T:
+def trace_in_isolation(
+    device: torch.device, trace: Callable[[], _T], clean_up: Callable[[], None] = lambda: None
+) -> _T:
     """Calls `trace`, and sees to it that no tensor that it made outlives it by accident.
 
     Pending work on a placeholder crashes the next sync. So the trace has a thread of its own, which
@@ -56,7 +78,10 @@ def trace_in_isolation(device: torch.device, trace: Callable[[], _T]) -> _T:
         torch.clear_autocast_cache()
         # A full collection is slow, and needed only if some objects have grown old meanwhile.
         gc.collect(1 if _old_collections() == collections else 2)
-        outcome.set_exception(failure) if failure else outcome.set_result(cast(_T, result))
+        try:
+            clean_up()
+        finally:
+            outcome.set_exception(failure) if failure else outcome.set_result(cast(_T, result))
 
     try:
         threading.Thread(target=run, name="xla_optim.capture").start()
@@ -77,6 +102,37 @@ def _clear_frames(error: BaseException | None) -> None:
         error = error.__context__
 
 
+class Survivors:
+    """Watches the memory of a trace's tensors, through whichever view, and keeps none alive."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, StorageWeakRef] = {}
+        self.were_found = False
+
+    def watch(self, tree: Any) -> None:
+        for tensor in tree_leaves(tree):
+            if isinstance(tensor, Tensor) and is_xla(tensor):
+                self._storages[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
+
+    def disarm(self) -> None:
+        """Replaces any that are still alive with zeros."""
+        if self._alive():
+            gc.collect()
+        self.were_found = bool(alive := self._alive())
+        self._storages.clear()  # Even a weak reference keeps a storage's pending work.
+        for found in gc.get_objects() if alive else ():
+            if type(found) is Tensor and is_xla(found) and storage_id(found) in alive:
+                found.data = torch.zeros(found.shape, dtype=found.dtype, device=found.device)
+
+    def _alive(self) -> set[int]:
+        return {address for address, storage in self._storages.items() if not storage.expired()}
+
+
+def has_free_placeholders() -> bool:
+    """Before torch_xla 2.7 a placeholder needs a buffer."""
+    return hasattr(bindings(), "_xla_create_placeholder_tensor")
+
+
 def placeholders(
     forms: Sequence[Any], examples: Sequence[Tensor | None], device: torch.device
 ) -> list[Tensor]:
@@ -84,7 +140,7 @@ def placeholders(
 
     `examples` has live tensors of the first few forms, where there are any.
     """
-    if not hasattr(bindings(), "_xla_create_placeholder_tensor"):
+    if not has_free_placeholders():
         return list(_real_placeholders(forms, examples, device))
     from torch_xla.core.xla_builder import create_placeholder_tensor
 
@@ -94,7 +150,7 @@ def placeholders(
 def _real_placeholders(
     forms: Sequence[Any], examples: Sequence[Tensor | None], device: torch.device
 ) -> Iterator[Tensor]:
-    """Before torch_xla 2.7 a placeholder needs a buffer. To spare memory, it shares a weight's."""
+    """To spare memory, a placeholder shares a weight's buffer where it can."""
     bindings()._xla_wait_device_ops([])  # Until then, results have no buffers to ask about.
     lent = set()
     for form, example in itertools.zip_longest(forms, examples):
@@ -107,33 +163,52 @@ def _real_placeholders(
         yield xla_runtime.upload(torch.zeros(form.shape, dtype=form.dtype, device="cpu"), device)
 
 
-def lower(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor]
-) -> tuple[Computation, list[int | Tensor]]:
-    """The computation of `outputs`, and what each of its parameters is.
+def new_tensor_id(device: torch.device) -> int:
+    """Tensors that are made from now on have higher ids."""
+    return xla_runtime.tensor_id(torch.empty(0, device=device))
 
-    That is an index into `inputs`, or the value, on the CPU, of a constant that lowering hoisted.
-    """
+
+class Lowering(NamedTuple):
+    computation: Computation
+    # An index into the inputs, or the value, on the CPU, of a constant that lowering hoisted.
+    parameters: list[int | Tensor]
+
+
+class Stray(Exception):
+    """A computation reads something that is neither one of its inputs nor a constant."""
+
+
+def lower(outputs: Sequence[Tensor], inputs: Sequence[Tensor], first_id: int) -> Lowering:
+    """The computation of `outputs`, which a trace has made since `first_id` was new."""
     context = bindings().lowering.LoweringContext()
     context.build(up_to_date(list(outputs)))
+    # Parameters are numbered in this order. Each has the id of the tensor that it was made for.
+    origins, data = bindings()._get_tensors_xla_device_data_node(outputs)
     if hasattr(context, "device_parameter_id_tensor_mapping"):
         parameters = context.device_parameter_id_tensor_mapping()
         places = {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(inputs)}
-    else:  # There `tensor_parameter_id` is wrong, but parameters are numbered in this order.
-        parameters = dict(enumerate(bindings()._get_tensors_xla_device_data_node(outputs)[1]))
+    else:  # There `tensor_parameter_id` is wrong.
+        parameters = dict(enumerate(data))
         buffers = bindings()._get_tensors_handle
-        number_of = dict(zip(buffers(list(parameters.values())), parameters, strict=True))
+        number_of = dict(zip(buffers(data), parameters, strict=True))
         places = {number_of.get(buffer): i for i, buffer in enumerate(buffers(inputs))}
     hoisted = [number for number in parameters if number not in places]
+    if len(origins) != len(parameters):
+        raise Stray("has parameters that cannot be told apart")
+    for origin in map(origins.__getitem__, hoisted):
+        if origin == bindings()._get_seed_info_id():
+            raise Stray("needs the random seed in the backward pass")
+        if origin != _SHARED_SCALAR and origin <= first_id:
+            raise Stray("reads a tensor that it was not given")
     values = xla_runtime.download([parameters[number] for number in hoisted])
     found = places | dict(zip(hoisted, values, strict=True))
     computation = bindings()._xla_op_computation_from_module_proto("captured", context.hlo())
-    return computation, [found[number] for number in range(len(parameters))]
+    return Lowering(computation, [found[number] for number in range(len(parameters))])
 
 
-def call(computation: Computation, operands: list[Tensor]) -> list[Tensor]:
+def call(name: str, computation: Computation, operands: list[Tensor]) -> list[Tensor]:
     """Records one node, and returns its results without functional wrappers."""
     bindings()._xla_increment_counter(xla_counters.CAPTURED_NODES, 1)
     operands = up_to_date(operands)
     with without_wrappers():
-        return list(bindings()._xla_user_computation("xla::captured", operands, computation))
+        return list(bindings()._xla_user_computation(name, operands, computation))

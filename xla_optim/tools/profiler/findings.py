@@ -238,7 +238,7 @@ def _finding(
 def _uncaptured(report: Report, recorder: Recorder) -> list[Finding]:
     """Capture reports a line once in a process, so earlier ones count if the run was captured."""
     findings = []
-    for line, (cause, remedy, (caller, _)) in list(obstacles.reported.items()):
+    for line, (_, cause, remedy, caller) in list(obstacles.reported.items()):
         if line in recorder.earlier_obstacles:
             if not report.warmup.captured_nodes + report.steady.captured_nodes:
                 continue

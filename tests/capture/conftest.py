@@ -1,9 +1,8 @@
 import pytest
-import torch
+from capture.runs import forget
 
 
 @pytest.fixture(autouse=True)
 def forget_compiled_frames():
-    """Tests share a model class, and Dynamo keeps its variants on the class's code."""
     yield
-    torch.compiler.reset()
+    forget()

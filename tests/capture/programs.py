@@ -110,7 +110,6 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     failed = []
     for seed in range(first, first + count):
-        torch.compiler.reset()
         if seed % 20 == 0:  # Each recording collects garbage.
             gc.collect()
             gc.freeze()

@@ -73,6 +73,16 @@ def reasons():
     return {report.reason for report in obstacles.reported.values()}
 
 
+def forget():
+    """Dynamo keeps its variants on code objects, which programs share, and capture its failures."""
+    from xla_optim.capturing import frames
+
+    torch.compiler.reset()
+    obstacles.reported.clear()
+    for strict in (False, True):
+        frames.compiler(strict=strict)._histories.clear()
+
+
 def both(program, *, may_warn=False):
     """`program(wrap)` with capture and without, from the same seeds, and the nodes recorded."""
     results, nodes, add_node = [], [], xla_graphs.call
@@ -81,7 +91,7 @@ def both(program, *, may_warn=False):
         nodes.append(None)
         return add_node(*arguments)
 
-    obstacles.reported.clear()
+    forget()
     for wrap in (plain, xla_optim.capture):
         start()
         with our_warnings(may_warn), mock.patch.object(xla_graphs, "call", counting):
@@ -179,7 +189,7 @@ def adamw(model):
     return xla_optim.AdamW(model.parameters(), lr=0.01)
 
 
-def compare(script, part="model", *, nodes=None, may_warn=False, kind=Job, **options):
+def compare(script, part="model", *, nodes=2, may_warn=False, kind=Job, **options):
     """`script(job)` ends as without capture. Its last step adds `nodes`, and traces no product."""
     jobs = []
 
@@ -191,8 +201,7 @@ def compare(script, part="model", *, nodes=None, may_warn=False, kind=Job, **opt
     actual, expected, _ = both(program, may_warn=may_warn)
     assert_equal(actual, expected)
     usual, captured = jobs
-    # A whole step has a third node, for the total that it keeps after the backward pass.
-    assert captured.traced.nodes == (nodes or (3 if part == "step" else 2)), captured.traced
+    assert captured.traced.nodes == nodes, captured.traced
     assert captured.traced.products == 0 < usual.traced.products, (captured.traced, usual.traced)
     return captured
 

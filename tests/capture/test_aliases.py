@@ -20,7 +20,7 @@ def a_copy_through_data(wrap):
 
     @wrap
     def step(x):
-        change = x - last
+        change = 2 * x - last
         last.data.copy_(x)
         return change
 
@@ -52,7 +52,7 @@ def a_clone_that_changes_later(wrap):
 
 def a_result_that_lasts(wrap):
     total, results = new(0), []
-    step = wrap(lambda x: total.add_(x))
+    step = wrap(lambda x: total.add_(2 * x))
     for i in range(8):
         results.append((result := step(new(i))).sum().item())
         if i % 3 == 2:
@@ -62,7 +62,7 @@ def a_result_that_lasts(wrap):
 
 def a_view_of_what_it_changes(wrap):
     total = new(0)
-    step = wrap(lambda x: total.add_(x).detach())
+    step = wrap(lambda x: total.add_(2 * x).detach())
     return [result.sum().item() for result in [step(new(i)) for i in range(8)]]
 
 
@@ -126,23 +126,23 @@ def a_number_that_differs_on_every_call(wrap):
     return [scale(new(1), x + 2.0).tolist() for x in range(12)]
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        a_copy_through_data,
-        an_argument_that_is_also_a_global,
-        arguments_that_share_memory_at_first,
-        a_clone_that_changes_later,
-        a_result_that_lasts,
-        a_view_of_what_it_changes,
-        an_entry_of_a_list,
-        a_rate_that_is_set_inside,
-        a_rate_on_the_cpu,
-        a_change_of_dtype,
-        scalar_arguments,
-        a_scalar_that_equals_a_number,
-        a_number_that_differs_on_every_call,
-    ],
-)
+NODES = {
+    a_copy_through_data: 8,
+    an_argument_that_is_also_a_global: 8,
+    arguments_that_share_memory_at_first: 8,
+    a_clone_that_changes_later: 8,
+    a_result_that_lasts: 8,
+    a_view_of_what_it_changes: 8,
+    an_entry_of_a_list: 12,
+    a_rate_that_is_set_inside: 16,
+    a_rate_on_the_cpu: 16,
+    a_change_of_dtype: 4,
+    scalar_arguments: 6,
+    a_scalar_that_equals_a_number: 4,
+    a_number_that_differs_on_every_call: 5,  # Capture then gives up.
+}
+
+
+@pytest.mark.parametrize("script", NODES)
 def test_the_results_are_those_of_the_uncaptured_run(script):
-    assert_as_uncaptured(script, may_warn=True)
+    assert_as_uncaptured(script, nodes=NODES[script], may_warn=True)

@@ -157,27 +157,27 @@ def normalized():
 
 
 @pytest.mark.parametrize(
-    ("script", "build"),
+    ("script", "build", "nodes"),
     [
-        (a_hook_on_a_result_in_the_middle, Net),
-        (a_retained_gradient, Net),
-        (backward_in_two_parts, Net),
-        (a_gradient_penalty, Net),
-        (separate_losses_with_a_step_between, Net),
-        (a_hook_on_an_unused_parameter, Net),
-        (an_edit_that_autograd_allows, Net),
-        (an_edit_through_data, Net),
-        (an_edit_of_a_saved_input, Net),
-        (an_edit_of_a_saved_result, Net),
-        (a_second_backward_pass, Net),
-        (results_that_are_views, lambda: Views(3, 3)),
-        (inputs_that_share_memory, lambda: Views(3, 3)),
-        (an_input_with_a_history_that_is_changed, lambda: InPlace(3, 3)),
-        (two_passes_through_batch_norm, normalized),
+        (a_hook_on_a_result_in_the_middle, Net, 1),
+        (a_retained_gradient, Net, 1),
+        (backward_in_two_parts, Net, 2),
+        (a_gradient_penalty, Net, 2),
+        (separate_losses_with_a_step_between, Net, 3),
+        (a_hook_on_an_unused_parameter, Net, 2),
+        (an_edit_that_autograd_allows, Net, 2),
+        (an_edit_through_data, Net, 2),
+        (an_edit_of_a_saved_input, Net, 1),
+        (an_edit_of_a_saved_result, Net, 1),
+        (a_second_backward_pass, Net, 3),
+        (results_that_are_views, lambda: Views(3, 3), 2),
+        (inputs_that_share_memory, lambda: Views(3, 3), 1),
+        (an_input_with_a_history_that_is_changed, lambda: InPlace(3, 3), 2),
+        (two_passes_through_batch_norm, normalized, 4),
     ],
-    ids=lambda value: value.__name__,
+    ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_the_result_is_that_of_the_uncaptured_module(script, build):
+def test_the_result_is_that_of_the_uncaptured_module(script, build, nodes):
     import torch_xla
     from torch_xla.debug import metrics
 
@@ -189,5 +189,5 @@ def test_the_result_is_that_of_the_uncaptured_module(script, build):
         tensors = script(wrap(build().to("xla")))
         sync()
         results.append([x if x is None else x.detach().cpu() for x in tensors])
-    assert metrics.counter_value("CapturedNode")
+    assert metrics.counter_value("CapturedNode") == nodes
     torch.testing.assert_close(results[1], results[0], rtol=1e-5, atol=1e-6)

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from capture.runs import Job, Net, assert_as_uncaptured, assert_equal, compare, on_cpu
+from capture.runs import Job, Net, assert_as_uncaptured, assert_equal, both, compare, on_cpu
 from torch import nn
 
 from support.training import sync
@@ -173,7 +173,7 @@ def test_a_branch_on_a_python_counter():
         assert taken == list(range(0, 110, 10))
         return outputs
 
-    assert_as_uncaptured(program, may_warn=True)
+    assert_as_uncaptured(program, nodes=110, may_warn=True)
 
 
 def test_a_rare_branch_on_a_draw_from_numpy():
@@ -182,7 +182,7 @@ def test_a_rare_branch_on_a_draw_from_numpy():
         step = wrap(lambda x: -x if generator.random() < 0.1 else x + 1)
         return [step(ones).tolist() for _ in range(40)], generator.random()
 
-    results, _ = assert_as_uncaptured(program, may_warn=True)
+    results, _ = assert_as_uncaptured(program, nodes=5, may_warn=True)
     assert 0 < results.count([-1, -1]) < 10
 
 
@@ -195,7 +195,7 @@ def test_seeding_the_device_inside_the_function():
 
         return [noisy(torch.zeros(3).to("xla"), seed).tolist() for seed in (1, 1, 1, 1, 2, 1)]
 
-    results = assert_as_uncaptured(program, may_warn=True)
+    results = assert_as_uncaptured(program, nodes=6, may_warn=True)
     assert results[0] == results[3] == results[5] != results[4]
 
 
@@ -212,7 +212,7 @@ def test_device_noise_is_fresh_with_no_sync_between_calls(part):
         )
         return torch.stack([noise(zeros) for _ in range(6)] + [torch.rand_like(zeros)])
 
-    assert len(assert_as_uncaptured(program).unique()) == 21
+    assert len(assert_as_uncaptured(program, nodes=6).unique()) == 21
 
 
 def test_python_state_and_side_effects_count_on_every_call():
@@ -285,9 +285,10 @@ def test_random_sequences_of_actions(part, seed):
         finally:
             for hook in job.hooks.values():
                 hook.close()
-        warm.append(job.run(2).traced.products)
+        warm.append(job.run(2).traced)
         return job.outcome()
 
     warm = []
-    assert_as_uncaptured(program, may_warn=True)
-    assert warm[1] == 0 < warm[0]
+    actual, expected, _ = both(program, may_warn=True)
+    assert_equal(actual, expected)
+    assert warm[1].products == 0 < warm[0].products and warm[1].nodes == 2

@@ -56,7 +56,7 @@ CAUSES = {
     a_fallback: "needs the CPU",
     a_number_drawn_on_the_host: "not on the XLA device",
     a_custom_op: "custom or collective op",
-    a_print: "Dynamo cannot follow it",
+    a_print: "leaves a call of print to Python",
 }
 
 
@@ -143,7 +143,8 @@ def test_a_mistake_in_the_shapes_is_the_users_own_error_and_spoils_nothing():
     model = xla_optim.capture(model_around(torch.sin))
     with warnings.catch_warnings(), pytest.raises(RuntimeError) as raised:
         warnings.simplefilter("ignore")
-        model(torch.ones(2, 4).to("xla"))
+        # torch itself refuses this one. With a wrong width, torch_xla 2.5 and 2.7 would abort.
+        model(torch.ones(()).to("xla"))
     assert type(raised.value) is RuntimeError and "xla_optim" not in str(raised.value)
     metrics.clear_counters()
     train(model)

@@ -27,7 +27,7 @@ def test_autocast_changes_its_dtype_between_calls():
                 results.append(model(x))
         return results
 
-    assert [result.dtype for result in assert_as_uncaptured(program)] == dtypes
+    assert [result.dtype for result in assert_as_uncaptured(program, nodes=3)] == dtypes
 
 
 def test_autograd_notices_that_the_call_changed_a_tensor_saved_before_it():
@@ -59,5 +59,5 @@ def test_a_seed_that_is_set_between_a_call_and_the_sync_outlasts_the_sync():
             draws.append(torch.rand_like(ones).tolist())
         return draws
 
-    draws = assert_as_uncaptured(program)
+    draws = assert_as_uncaptured(program, nodes=3)
     assert draws[0] == draws[2] != draws[1]

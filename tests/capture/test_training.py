@@ -107,7 +107,7 @@ def test_several_passes_in_one_graph():
                 job.optimizer.zero_grad()
                 sync()
 
-    compare(script)
+    compare(script, nodes=4)
 
 
 def test_evaluation_between_steps():
@@ -120,7 +120,7 @@ def test_evaluation_between_steps():
             job.losses.append(output.cpu())
             job.model.train()
 
-    compare(script, build=with_batch_norm)
+    compare(script, nodes=1, build=with_batch_norm)
 
 
 def test_tied_weights():
@@ -139,10 +139,10 @@ def test_autocast(part):
         job = Mixed(wrap, part).run(4)
         return job.outcome(), job.traced.products
 
-    (actual, products), (expected, usual_products) = both(program)
+    (actual, products), (expected, usual_products), nodes = both(program)
     # XLA may leave out a rounding to bfloat16. jobs/capture_hosts.py forbids that, and is exact.
     torch.testing.assert_close(actual, expected, rtol=2**-6, atol=2**-6)
-    assert products == 0 < usual_products
+    assert products == 0 < usual_products and nodes == 8
 
 
 @parts
@@ -156,7 +156,7 @@ def test_checkpointing_of_torch_xla(part):
         def forward(self, x):
             return self.head(checkpoint(self.block, self.layers[0](x)))
 
-    compare(lambda job: job.run(4), part, build=Checkpointed)
+    compare(lambda job: job.run(4), part, nodes=7 if part == "model" else 9, build=Checkpointed)
 
 
 def test_backward_outside_a_captured_function():
@@ -217,7 +217,7 @@ def test_sixty_four_length_buckets():
                 model.zero_grad()
         return outputs, model.weight.grad
 
-    assert_as_uncaptured(program)
+    assert_as_uncaptured(program, nodes=4 * 64)
     assert products[3] == 0 < products[1]
 
 

@@ -8,11 +8,10 @@ import functools
 import gc
 import itertools
 import operator
-import warnings
 from typing import NamedTuple
 
 import torch
-from capture.runs import assert_same_outcome, both, reasons
+from capture.runs import assert_same_outcome, both, plain, reasons
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -70,24 +69,21 @@ def scaled(scale):
     return scale_if_differentiable
 
 
-def first_that_runs(programs, on_plain_run):
+def first_that_runs(programs):
     """Compares the first sample that plain torch_xla can run."""
-    torch.compiler.reset()
     gc.freeze()  # Each recording collects garbage, and torch's tables are large.
     for program in itertools.islice(programs, 3):
 
         def marked(wrap, program=program):
-            if wrap.__name__ == "capture":
-                on_plain_run()
-                return program(wrap)
             try:
                 return program(wrap)
             except Exception as error:
-                raise NotOnXla from error
+                if wrap is plain:
+                    raise NotOnXla from error
+                raise
 
         try:
-            with warnings.catch_warnings(action="ignore"):
-                actual, expected, nodes = both(marked, may_warn=True)
+            actual, expected, nodes = both(marked, may_warn=True)
         except NotOnXla:
             continue
         assert_same_outcome(actual, expected)
@@ -97,15 +93,20 @@ def first_that_runs(programs, on_plain_run):
 
 def largest_first(samples, tensors_of):
     def size(sample):
-        return min(sum(x.numel() for x in tree_leaves(tensors_of(sample)) if torch.is_tensor(x)), 99)
+        return min(
+            sum(x.numel() for x in tree_leaves(tensors_of(sample)) if torch.is_tensor(x)), 99
+        )
 
     return sorted(itertools.islice(samples, 12), key=size, reverse=True)
 
 
-def compare_op(name, on_plain_run):
+def compare_op(name):
     def program(sample, wrap):
         def call(*args, **kwargs):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            results = result if isinstance(result, (tuple, list)) else [result]
+            # A view of an input is never recorded, unless something is computed from it.
+            return [x.clone() for x in results if torch.is_tensor(x)]
 
         return run_twice(wrap(call), ([sample.input, *sample.args], sample.kwargs))
 
@@ -113,7 +114,7 @@ def compare_op(name, on_plain_run):
     function = without_seeding(OPS[name].op)
     samples = OPS[name].sample_inputs("cpu", FLOAT, requires_grad=True)
     samples = largest_first(samples, operator.attrgetter("input"))
-    return first_that_runs((functools.partial(program, x) for x in samples), on_plain_run)
+    return first_that_runs(functools.partial(program, x) for x in samples)
 
 
 def without_seeding(function):
@@ -124,14 +125,14 @@ def without_seeding(function):
     return type(function)(function.__code__, names, closure=function.__closure__)
 
 
-def compare_module(name, on_plain_run):
+def compare_module(name):
     def program(sample, wrap):
         made, given = copy.deepcopy(sample.constructor_input), sample.forward_input
-        module = entry.module_cls(*made.args, **made.kwargs).to("xla")
+        module = entry.module_cls(*to_device(made.args), **to_device(made.kwargs)).to("xla")
         return run_twice(wrap(module), (given.args, given.kwargs), module)
 
     torch.manual_seed(0)
     entry = MODULES[name]
     samples = entry.module_inputs_func(entry, "cpu", FLOAT, requires_grad=True, training=True)
     samples = largest_first(samples, operator.attrgetter("forward_input.args"))
-    return first_that_runs((functools.partial(program, x) for x in samples), on_plain_run)
+    return first_that_runs(functools.partial(program, x) for x in samples)

@@ -27,8 +27,9 @@ def test_ddp_and_fsdp2_on_two_gloo_ranks(tmp_path):
 
 
 @pytest.mark.xla
-def test_soak():
-    assert "passed" in run_python(JOBS / "soak.py")
+@pytest.mark.parametrize("mode", ["plain", "captured"])
+def test_soak(mode):
+    assert "passed" in run_python(JOBS / "soak.py", mode)
 
 
 @pytest.mark.xla
@@ -56,3 +57,19 @@ def test_capture_on_several_hosts_and_devices(tmp_path):
         assert "passed" in run_python("-m", "support.offline", job, host, cwd=tmp_path, env=env)
     first, second = ((tmp_path / f"{host}.hlo").read_text() for host in range(2))
     assert " dot(" in first and first == second
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("check", "variable", "value"),
+    [
+        ("torch_is_left_as_it_was", "PJRT_DEVICE", "CPU"),
+        ("narrowed_types", "XLA_USE_BF16", "1"),
+        ("narrowed_types", "XLA_USE_32BIT_LONG", "1"),
+        ("a_collective_in_a_function", "XLA_ALWAYS_ALLREDUCE", "1"),
+        ("spmd_uploads_no_activation", "CPU_NUM_DEVICES", "4"),
+    ],
+)
+def test_capture_with_a_setting(check, variable, value):
+    job, env = JOBS / "capture_settings.py", {variable: value} | QUICK_COMPILE
+    assert "passed" in run_python("-m", "support.offline", job, check, env=env)

@@ -123,6 +123,7 @@ def xla_counts():
     counts.executions = count("ExecuteTime") + count("ExecuteReplicatedTime")
     counts.executions += count("EagerOpExecuteTime")
     counts.host_reads = count("TransferFromDeviceTime")
+    counts.recorded_nodes = metrics.counter_value("CapturedNode") or 0
     counts.fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::")]
     counts.aliased = [
         int(x) for _, x in (metrics.metric_data("InputOutputAliasCount") or [0, 0, []])[2]

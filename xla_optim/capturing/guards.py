@@ -54,7 +54,9 @@ def _checks_of_entry(owner: weakref.ref[type], name: str) -> list[Iterator[bool]
     entries = map(vars, _results_of(owner))
     own: Any = vars(owner() or object)
     if name not in own or not hasattr(own[name], "__get__"):
-        return [map(operator.is_, map(operator.contains, entries, repeat(name)), repeat(name in own))]
+        return [
+            map(operator.is_, map(operator.contains, entries, repeat(name)), repeat(name in own))
+        ]
     current = map(operator.methodcaller("get", name), entries)
     if not inspect.isfunction(own[name]):
         return [map(operator.is_, current, repeat(own[name]))]

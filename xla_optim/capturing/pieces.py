@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from xla_optim.capturing import obstacles, screening
@@ -15,7 +16,8 @@ from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reason, Reporter
 from xla_optim.capturing.recording import Recording
 from xla_optim.capturing.replay import replay
-from xla_optim.compat import autograd, xla_graphs
+from xla_optim.compat import autograd, xla_graphs, xla_runtime
+from xla_optim.compat.dynamo import frames as dynamo
 
 _Run = Callable[..., Sequence[Any]]
 _is_leaf = operator.attrgetter("is_leaf")
@@ -54,12 +56,16 @@ class _Piece:
     def __init__(self, graph: fx.GraphModule, report: Reporter) -> None:
         self._graph, self._report = graph, report
         self._variants: dict[object, _Run] = {}
+        # Some ops give integers that are narrower on the device than their dtype says.
+        examples = (dynamo.example_of(x) for x in graph.graph.nodes if x.op == "placeholder")
+        self._are_long = [getattr(x, "dtype", None) is torch.int64 for x in examples]
 
     def run(self, *inputs: Tensor) -> Sequence[Any]:
         if autograd.is_intercepted():
             return self._as_usual(Obstacle(Reason.INTERCEPTED), *inputs)
         # Dynamo's guards cover shapes and dtypes. Autocast keeps its casts of leaves only.
-        key = (Modes.current(), xla_graphs.matmul_precision(), *map(_is_leaf, inputs))
+        integers = map(xla_runtime.device_type, itertools.compress(inputs, self._are_long))
+        key = (Modes.current(), xla_graphs.matmul_precision(), *integers, *map(_is_leaf, inputs))
         if key not in self._variants:
             self._variants[key] = self._prepare(inputs)
         return self._variants[key](*inputs)
@@ -128,6 +134,8 @@ def _extract(
     used = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in members)
     inputs = [node for node in used if node not in constants]
     copies = {node: part.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
+    for node, placeholder in copies.items():
+        placeholder.meta = node.meta
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies:

@@ -130,11 +130,11 @@ class Recording:
 
         stand_ins = trace.placeholders(self.activation_forms)
         saving.stand_ins = [None if x is None else stand_ins[x] for x in self._activation_slots]
-        cotangents = trace.placeholders([TensorSpec.of(results[i]) for i in given])
+        cotangents = trace.placeholders([TensorSpec.of_result(results[i]) for i in given])
         versions = list(map(autograd.version, inputs))
         with torch.no_grad():
             roots, tensors = [results[i] for i in given], [*sources, *stand_ins, *cotangents]
-            backward = self._lower_backward(trace, roots, leaves, tensors)
+            backward = self._lower_backward(trace, roots, leaves, tensors, seed)
             self._backwards[given, Modes.current()] = backward
         if versions != list(map(autograd.version, inputs)):
             raise Refused(Reason.UNACCOUNTED, "changes an input in the backward pass")
@@ -154,7 +154,7 @@ class Recording:
         }
         slot_of: dict[int | None, int] = {tensor_id: slot for slot, tensor_id in enumerate(chosen)}
         self._activation_slots = list(map(slot_of.get, saving.ids))
-        self.activation_forms = list(map(TensorSpec.of, chosen.values()))
+        self.activation_forms = list(map(TensorSpec.of_result, chosen.values()))
         return list(chosen.values())
 
     def _trace_backward_again(
@@ -169,21 +169,37 @@ class Recording:
         tensors = trace.placeholders([*self.forms, *self.activation_forms, *cotangents], examples)
         leaves, inputs = screening.trial_copies(tensors[: len(self.forms)], self.forms)
         trace.watch([leaves, inputs])
-        results = self.retrace(inputs, tensors[len(inputs) : -len(given)], trace.call)
+        seeds = []
+
+        def call(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> list[Tensor]:
+            seeds.append(xla_random.seed_tensor(self.device))
+            return trace.call(graph, inputs)
+
+        results = self.retrace(inputs, tensors[len(inputs) : -len(given)], call)
         with modes.reproduced():
-            backward = self._lower_backward(trace, [results[i] for i in given], leaves, tensors)
+            roots = [results[i] for i in given]
+            backward = self._lower_backward(trace, roots, leaves, tensors, *seeds)
         self._check_operands(backward)
         return backward
 
     def _lower_backward(
-        self, trace: Trace, roots: list[Tensor], leaves: Sequence[Tensor], tensors: list[Tensor]
+        self,
+        trace: Trace,
+        roots: list[Tensor],
+        leaves: Sequence[Tensor],
+        tensors: list[Tensor],
+        forward_seed: Tensor,
     ) -> _Backward:
         """`tensors` are the placeholders of the inputs, the activations and the cotangents."""
         wanted = [leaves[i] for i in self.differentiable]
         with xla_random.fork_rng(self.device):
+            seeds = [forward_seed, xla_random.seed_tensor(self.device)]
             grads = torch.autograd.grad(roots, wanted, tensors[-len(roots) :], allow_unused=True)
         found = {i: x for i, x in zip(self.differentiable, grads, strict=True) if x is not None}
-        return _Backward(trace.lower(list(found.values()), tensors), list(found))
+        node = trace.lower(list(found.values()), [*tensors, *seeds])
+        if max(node.operands) >= len(tensors):
+            raise Refused(Reason.UNACCOUNTED, "needs the random seed in the backward pass")
+        return _Backward(node, list(found))
 
     def _check_operands(self, backward: _Backward) -> None:
         """A call keeps only the inputs that autograd saves, since only those may not change."""

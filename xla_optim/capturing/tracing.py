@@ -26,6 +26,15 @@ class TensorSpec(NamedTuple):
         device_dtype, _ = xla_runtime.device_type(tensor)
         return cls(tensor.shape, tensor.dtype, device_dtype, tensor.requires_grad, tensor.is_leaf)
 
+    @classmethod
+    def of_result(cls, tensor: Tensor) -> "TensorSpec":
+        """A node's result is cast if its op gives it a type of its own on the device."""
+        spec = cls.of(tensor)
+        if spec.device_dtype == spec.dtype:
+            return spec
+        usual = torch.empty(1, dtype=tensor.dtype, device=tensor.device)
+        return spec._replace(device_dtype=xla_runtime.device_type(usual)[0])
+
 
 class Lowered(NamedTuple):
     """An XLA computation, with what is needed to call it as one node."""
@@ -34,17 +43,16 @@ class Lowered(NamedTuple):
     computation: Computation
     operands: list[int]  # Indices into the call's tensors. Negative ones are into the constants.
     constants: list[Tensor]
-    casts: list[torch.dtype | None]  # A node's results have the device's own dtypes.
+    result_count: int
+    awkward: dict[int, torch.dtype]  # Results that need an op of their own, with their dtypes.
 
     def __call__(self, tensors: Sequence[Any]) -> list[Tensor]:
         """Adds the node, and returns its results without functional wrappers."""
         operands = list(map([*tensors, *self.constants].__getitem__, self.operands))
-        results = xla_graphs.call(self.name, self.computation, operands)[: len(self.casts)]
-        if any(self.casts):
-            return [
-                xla_runtime.unwrap(xla_writes.wrap(result).to(dtype)) if dtype else result
-                for result, dtype in zip(results, self.casts, strict=True)
-            ]
+        results = xla_graphs.call(self.name, self.computation, operands)[: self.result_count]
+        for place, dtype in self.awkward.items():
+            result = xla_writes.wrap(results[place]).to(dtype)
+            results[place] = xla_runtime.unwrap(torch.view_copy(result, result.shape))
         return results
 
 
@@ -88,16 +96,32 @@ class Trace:
         ]
         places = iter(range(-len(constants), 0))
         operands = [next(places) if isinstance(x, Tensor) else x for x in parameters]
-        casts = [None if xla_runtime.device_type(x)[0] == x.dtype else x.dtype for x in outputs]
+        awkward = {place: x.dtype for place, x in enumerate(outputs) if _is_awkward(x)}
         # torch_xla's hash of a graph does not tell which tensors two nodes have in common.
         wiring = hashlib.blake2b(repr(operands).encode(), digest_size=16).hexdigest()
-        return Lowered(f"xla::captured_{wiring}", computation, operands, constants, casts)
+        name = f"xla::captured_{wiring}"
+        lowered = Lowered(name, computation, operands, constants, len(outputs), awkward)
+        self._check_results(lowered, outputs, tensors)
+        return lowered
+
+    def _check_results(self, node: Lowered, outputs: list[Tensor], tensors: list[Tensor]) -> None:
+        """For a few ops, torch_xla declares one shape and lowers another."""
+        operands = list(map([*tensors, *node.constants].__getitem__, node.operands))
+        self.watch(results := xla_runtime.call(node.name, node.computation, operands))
+        if any(x.shape != result.shape for x, result in zip(outputs, results, strict=False)):
+            raise Refused(Reason.UNACCOUNTED, "gives a tensor of another shape than its op does")
 
     def _lower(self, outputs: list[Tensor], tensors: list[Tensor]) -> xla_graphs.Lowering:
         try:
             return xla_graphs.lower(outputs, tensors, self._first_id)
         except xla_graphs.Stray as stray:
             raise Refused(Reason.UNACCOUNTED, str(stray)) from None
+
+
+def _is_awkward(output: Tensor) -> bool:
+    """A node's results have the device's dtypes, and torch_xla aborts if one is used as an index."""
+    is_index = output.ndim <= 1 and output.dtype in (torch.int32, torch.int64)
+    return is_index or xla_runtime.device_type(output)[0] != output.dtype
 
 
 class _Watching(fx.Interpreter):

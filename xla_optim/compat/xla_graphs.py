@@ -196,8 +196,6 @@ def lower(outputs: Sequence[Tensor], inputs: Sequence[Tensor], first_id: int) ->
     if len(origins) != len(parameters):
         raise Stray("has parameters that cannot be told apart")
     for origin in map(origins.__getitem__, hoisted):
-        if origin == bindings()._get_seed_info_id():
-            raise Stray("needs the random seed in the backward pass")
         if origin != _SHARED_SCALAR and origin <= first_id:
             raise Stray("reads a tensor that it was not given")
     values = xla_runtime.download([parameters[number] for number in hoisted])

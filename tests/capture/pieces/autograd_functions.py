@@ -3,9 +3,9 @@
 import math
 
 import torch
+from capture.pieces.registry import Piece, assigning, piece, storing
 from torch.autograd import Function
 
-from capture.pieces.registry import Piece, assigning, piece, storing
 from xla_optim.capturing.obstacles import Reason
 
 impure = piece(reason=Reason.IMPURE_FUNCTION)

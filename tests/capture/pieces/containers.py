@@ -268,11 +268,19 @@ def numbers_and_builtins():
         whole, part = box
         tests = [all([whole, part]), any([whole > 5]), callable(part), issubclass(type(part), int)]
         numbers = [abs(part), *divmod(whole, 2), float(whole), int(part), max(box), min(box)]
-        numbers += [whole**2, round(part), math.sqrt(operator.index(whole)), isinstance(part, float), +part]
+        numbers += [
+            whole**2,
+            round(part),
+            math.sqrt(operator.index(whole)),
+            isinstance(part, float),
+            +part,
+        ]
         bits = [whole & 3, whole | 2, whole ^ 1, whole << 1, whole >> 1, ~whole, whole % 3]
         tests += [whole < 6, whole <= 5, whole == 5, whole != 6, whole >= 6, not whole]
         tests += [part is None, part is not None]
-        return fold(h, [*numbers, *bits, *tests, *sorted(box), *tuple(range(whole // 3))][slice(40)])
+        return fold(
+            h, [*numbers, *bits, *tests, *sorted(box), *tuple(range(whole // 3))][slice(40)]
+        )
 
     return Piece(use, [*storing(box, 0, 6, 0), *storing(box, 1, 2, True)])
 

@@ -8,10 +8,10 @@ import random
 
 import numpy as np
 import torch
-from torch import nn
-
 from capture.pieces.containers import fold
 from capture.pieces.registry import Piece, piece, storing
+from torch import nn
+
 from xla_optim.capturing.obstacles import Reason
 
 refused = piece(reason=Reason.NOT_ALLOWED)
@@ -185,4 +185,6 @@ def a_mask_as_an_index():
 def an_op_on_the_cpu_that_writes_its_weight():
     table, rows = nn.Embedding(4, 4, max_norm=0.5).to("xla"), torch.tensor([1, 2]).to("xla")
     optimizer = torch.optim.SGD(table.parameters(), lr=1.0)
-    return Piece(lambda h: h * table(rows), [optimizer.step] * 2, lambda: table.weight)
+    return Piece(
+        lambda h: h * table(rows + 1) + table(rows), [optimizer.step] * 2, lambda: table.weight
+    )

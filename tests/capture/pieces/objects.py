@@ -10,9 +10,8 @@ import types
 import typing
 
 import torch
-from torch import nn
-
 from capture.pieces.registry import Piece, assigning, piece, storing
+from torch import nn
 
 GAIN, CALLS, SHARED = 1.0, 0, None
 

@@ -3,11 +3,10 @@
 import operator
 
 import torch
-from torch import nn
-from torch.nn.modules.utils import _pair, _single, _triple
-
 from capture.pieces.containers import fold
 from capture.pieces.registry import Piece, piece, storing
+from torch import nn
+from torch.nn.modules.utils import _pair, _single, _triple
 
 
 def on_device(*shape, dtype=torch.float32):

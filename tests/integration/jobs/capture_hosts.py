@@ -69,7 +69,9 @@ def two_replicas_as_threads():
 
     for part in ("model", "step"):
         products = []
-        assert_equal(*both(lambda wrap, part=part: program(wrap, part)))
+        actual, expected, nodes = both(lambda wrap, part=part: program(wrap, part))
+        assert_equal(actual, expected)
+        assert nodes == 2 * 2 * 8, nodes
         assert products[1] == 0 < products[0], products
 
 

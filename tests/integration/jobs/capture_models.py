@@ -25,7 +25,7 @@ def images():
     return {"pixel_values": torch.randn(2, 1, 8, 8), "labels": torch.randint(2, (2,))}
 
 
-def trains_as_usual(build, batch, *, may_warn=False):
+def trains_as_usual(build, batch, *, recordings=1, may_warn=False):
     steps = []
 
     def program(wrap):
@@ -45,7 +45,7 @@ def trains_as_usual(build, batch, *, may_warn=False):
             losses.append(loss.item())
         return losses, dict(model.state_dict())
 
-    assert_as_uncaptured(program, may_warn=may_warn)
+    assert_as_uncaptured(program, nodes=20 * 2 * recordings, may_warn=may_warn)
     usual = steps[19][1]
     for counts, ops in steps[23:]:
         assert (counts.compiles, counts.host_reads, counts.executions) == (0, 0, 1), counts
@@ -79,6 +79,18 @@ def t5():
     config = tf.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
     # Its cache copies the config, which Dynamo cannot follow. Every product is still recorded.
     trains_as_usual(lambda: tf.T5ForConditionalGeneration(config), text, may_warn=True)
+
+
+def bloom():
+    """Its activation is a custom autograd Function."""
+    config = tf.BloomConfig(vocab_size=16, hidden_size=8, n_layer=2, n_head=2, hidden_dropout=0.1)
+    trains_as_usual(lambda: tf.BloomForCausalLM(config), text)
+
+
+def swish_of_timm():
+    from timm.layers.activations_me import SwishMe
+
+    compare(lambda job: job.run(3), build=lambda: Net(norm=lambda _: SwishMe()))
 
 
 def resnet():
@@ -169,11 +181,11 @@ def lightning_step():
 
     for part in ("model", "step"):
         steps = []
-        assert_as_uncaptured(lambda wrap, part=part: fit(wrap, part))
+        assert_as_uncaptured(lambda wrap, part=part: fit(wrap, part), nodes=12)
         assert steps[11].products == 0 < steps[5].products, (part, steps)
 
 
-CHECKS = [gpt2, llama_with_lora, bert, t5, resnet, vit]
+CHECKS = [gpt2, llama_with_lora, bert, t5, bloom, swish_of_timm, resnet, vit]
 # Last, since these leave global state behind.
 CHECKS += [batch_encoding, accelerate_accumulates, lightning_step]
 run_checks(*(check for check in CHECKS if check.__name__ in sys.argv[1:] or not sys.argv[1:]))

@@ -65,7 +65,8 @@ def costs_no_more(*, autocast=False, checkpointed=False):
         usage = re.search(r"Total bytes used: (\d+)", newest("*buffer-assignment.txt"))
         return {"dots": dots, "bytes": int(usage[1]), "traced": ops.products}
 
-    captured, usual = both(program)
+    captured, usual, nodes = both(program)
+    assert nodes == (16 if checkpointed else 4), nodes
     print(captured, usual)
     assert captured["traced"] == 0 < usual["traced"]
     assert 0 < captured["dots"] <= usual["dots"]

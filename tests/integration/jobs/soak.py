@@ -3,6 +3,7 @@
 import gc
 import io
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ from support.training import xla_counts
 STEPS, PERIOD = 5000, 250
 
 model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(6))).to("xla")
+if is_captured := sys.argv[1] == "captured":
+    xla_optim.capture(model)
 optimizer = xla_optim.AdamW(model.parameters(), max_grad_norm=1.0, skip_nonfinite=True)
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, STEPS + 1)
 compiles, samples = 0, []
@@ -28,7 +31,9 @@ for _ in range(STEPS // PERIOD):
             optimizer.step()
             schedule.step()
             torch_xla.sync()
-    assert counts.host_reads == 0
+    # Recording reads its constants once.
+    assert counts.host_reads == 0 or (is_captured and not samples)
+    assert counts.recorded_nodes == 2 * PERIOD * is_captured
     compiles += counts.compiles
 
     file = io.BytesIO()

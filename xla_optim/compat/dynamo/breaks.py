@@ -114,7 +114,9 @@ def of_failure(error: Exception) -> Break:
     """For an error that ends the whole compile."""
     is_users = isinstance(error, exc.TorchRuntimeError)
     detail = f"{type(error).__name__}: {headline(error)}"
-    return Break(Cause.RAISE if is_users else Cause.BEYOND_DYNAMO, detail, stack_of_error(error), [])
+    return Break(
+        Cause.RAISE if is_users else Cause.BEYOND_DYNAMO, detail, stack_of_error(error), []
+    )
 
 
 def tested_value(translator: Any) -> Any:

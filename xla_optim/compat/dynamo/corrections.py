@@ -19,7 +19,17 @@ from xla_optim.compat.dynamo.patching import around
 from xla_optim.source_files import TORCH
 
 _BLIND_TO_ORDER = (
-    *(set, frozenset, sorted, len, bool, operator.not_, operator.contains, operator.eq, operator.ne),
+    *(
+        set,
+        frozenset,
+        sorted,
+        len,
+        bool,
+        operator.not_,
+        operator.contains,
+        operator.eq,
+        operator.ne,
+    ),
     *(operator.and_, operator.or_, operator.sub, operator.xor, operator.ior, operator.isub),
 )
 _TORCH_METACLASSES = (type(Tensor), type(torch.nn.Parameter), type(torch.autograd.Function))
@@ -78,7 +88,9 @@ class _Corrections:
     def call_set_method(self, call: Any, variable: Any, tx: Any, name: str, *rest: Any) -> Any:
         if name == "pop":
             variable.unpack_var_sequence(tx)
-        return self._call_minding_order(name in ("pop", "__iter__"), call, variable, tx, name, *rest)
+        return self._call_minding_order(
+            name in ("pop", "__iter__"), call, variable, tx, name, *rest
+        )
 
     def unpack_set(self, unpack: Any, variable: Any, tx: Any) -> Any:
         """Dynamo walks a set in the order of insertion, and Python in that of the hashes."""

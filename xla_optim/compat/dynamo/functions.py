@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.autograd import Function
 from torch._dynamo import exc, side_effects, source, symbolic_convert
 from torch._dynamo import variables as kinds
 from torch._dynamo.variables import builder, misc
+from torch.autograd import Function
 from torch.utils._pytree import tree_leaves
 
 from xla_optim.compat import xla_graphs
@@ -26,7 +26,13 @@ from xla_optim.compat.dynamo.patching import around
 _PARTS = ("forward", "setup_context", "backward", "apply")
 # The kinds of variable that stand for code.
 _CODE = (
-    *("AutogradFunction", "Builtin", "PythonModule", "TorchCtxManagerClass", "TorchInGraphFunction"),
+    *(
+        "AutogradFunction",
+        "Builtin",
+        "PythonModule",
+        "TorchCtxManagerClass",
+        "TorchInGraphFunction",
+    ),
     *("UserDefinedClass", "UserFunction", "PolyfilledFunction", "GetAttr"),
 )
 

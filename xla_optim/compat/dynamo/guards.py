@@ -74,7 +74,9 @@ class _Guarding:
                 _guard(origin, _CHECKS.HASATTR)
             if isinstance(namespace, type):
                 self._watcher.note_lookup(namespace, name)
-                is_literal = kinds.ConstantVariable.is_literal(value) or isinstance(value, enum.Enum)
+                is_literal = kinds.ConstantVariable.is_literal(value) or isinstance(
+                    value, enum.Enum
+                )
                 if is_literal and builtin.fn is getattr:  # Dynamo takes it for a constant.
                     return builder.VariableBuilder(tx, origin)(value)
         return read()

@@ -79,7 +79,9 @@ class _Enforcer:
         initialize(variable, *args, **kwargs)
 
     def make_object(self, initialize: Any, variable: Any, value: Any, **kwargs: Any) -> None:
-        is_new_context = isinstance(variable, misc.AutogradFunctionContextVariable) and not kwargs.get("source")
+        is_new_context = isinstance(
+            variable, misc.AutogradFunctionContextVariable
+        ) and not kwargs.get("source")
         if not (is_new_context or self._allowed.has_known_layout(type(value))):
             raise Refusal(f"an object of type {type(value).__name__}", type(value))
         initialize(variable, value, **kwargs)
@@ -180,7 +182,9 @@ def held_to(allowed: AllowList, ask: _Ask) -> Iterator[None]:
         around(output_graph.SubgraphTracer, "create_proxy", check.add_op),
         around(translator, "inline_user_function_return", check.inline),
         # Dynamo would call some of these once, while it compiles, and keep the result.
-        around(kinds.SkipFunctionVariable, "call_function", lambda _, x, *__: _refuse_call(x.value)),
+        around(
+            kinds.SkipFunctionVariable, "call_function", lambda _, x, *__: _refuse_call(x.value)
+        ),
         around(functions, "invoke_and_store_as_constant", lambda _, tx, x, *__: _refuse_call(x)),
     ):
         yield

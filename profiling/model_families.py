@@ -1,27 +1,27 @@
 """Trains tiny models of many families with and without `capture`, and compares the two runs.
 
 It takes every causal language model of transformers, and families of timm. Each is compared in its
-output, gradients and buffers over two steps, and its recordings are counted in the second forward
+output, gradients and buffers over three steps, and its recordings are counted in the last forward
 pass. A model that crashes its process fails alone.
 """
 
 import argparse
-import collections
-import contextlib
 import copy
 import gc
 import multiprocessing
 import os
+import queue
 import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "16")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import timm
 import torch
@@ -29,6 +29,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import xla_optim
+
+from support.isolation import Crashed, Isolated
 
 TOKENS, ROWS, LENGTH, MOST_WEIGHTS = 64, 2, 8, 30_000_000
 # Each size, under the names that the configurations give it.
@@ -46,12 +48,16 @@ SIZES = {
         linear_key_head_dim linear_value_head_dim global_head_dim index_head_dim""",
     8: """qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state state_size ssm_state_size
         mamba_chunk_size chunk_size hidden_size_per_layer_input mamba_n_heads mamba_num_heads""",
-    4: "sliding_window sliding_window_size attention_chunk_size num_experts num_local_experts n_routed_experts moe_num_experts",
+    4: """sliding_window sliding_window_size attention_chunk_size num_experts num_local_experts
+        n_routed_experts moe_num_experts""",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
     TOKENS: "vocab_size vocab_size_per_layer_input",
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
+FILLED_IN = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
+# Tried in turn, until plain torch_xla runs the model. It lacks an op of the default for experts.
+VARIANTS = ({}, {"experts_implementation": "batched_mm"}, {"use_cache": False})
 PICTURE = 64
 TIMM_FAMILIES = {
     "test_resnet": {},
@@ -97,7 +103,7 @@ def shrunk(config):
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
             options[name] = shrunk(value) | {"model_type": value.model_type}
-        elif name in SIZE_OF and (type(value) is int or name == "head_dim"):
+        elif name in SIZE_OF and (type(value) is int or (value is None and name in FILLED_IN)):
             options[name] = SIZE_OF[name]
         elif name.endswith("token_id") and type(value) is int:
             options[name] = min(value, TOKENS - 1)
@@ -105,12 +111,16 @@ def shrunk(config):
             options[name] = [value[0], next((x for x in value if x != value[0]), value[0])]
         elif name == "attention_types":
             options[name] = [[["global", "local"], 1]]
-    return options
+    if hasattr(config, "qk_rope_head_dim") and "head_dim" in options:
+        options["head_dim"] = SIZE_OF["qk_rope_head_dim"]
+    if hasattr(config, "languages"):
+        options["default_language"] = config.languages[0]
+    return options | ({"is_decoder": True} if hasattr(config, "is_decoder") else {})
 
 
-def language_model(name):
+def language_model(name, **options):
     kind = transformers.CONFIG_MAPPING[name]
-    config = kind(**shrunk(kind()))
+    config = kind(**shrunk(kind()) | options)
     with torch.device("meta"):
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if weights > MOST_WEIGHTS:
@@ -133,7 +143,7 @@ def image_model(name):
 
 
 def train(model, step):
-    """The results of two steps, and the recordings and products of the last forward pass."""
+    """The results of three steps, and the recordings and products of the last forward pass."""
     import torch_xla
     from torch_xla.debug import metrics
 
@@ -141,7 +151,7 @@ def train(model, step):
     torch.manual_seed(0)
     torch_xla.manual_seed(0)
     results = []
-    for _ in range(2):
+    for _ in range(3):
         model.zero_grad()
         metrics.clear_counters()
         loss = step(model)
@@ -154,6 +164,17 @@ def train(model, step):
     return results, counts.get("CapturedNode", 0), sum(counts.get(x, 0) for x in products)
 
 
+def uncaptured(name):
+    build, options = image_model if name in TIMM_FAMILIES else language_model, {}
+    for variant in VARIANTS:
+        try:
+            model, step = build(name, **(options := options | variant))
+            return model, step, train(copy.deepcopy(model).to("xla").train(), step)[0]
+        except Exception:
+            if variant is VARIANTS[-1] or build is image_model:
+                raise
+
+
 def compare(name, reached_capture):
     transformers.logging.set_verbosity_error()
     torch.compiler.reset()
@@ -163,8 +184,7 @@ def compare(name, reached_capture):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            model, step = (image_model if name in TIMM_FAMILIES else language_model)(name)
-            expected, _, _ = train(copy.deepcopy(model).to("xla").train(), step)
+            model, step, expected = uncaptured(name)
         except Exception as error:
             return Outcome("not run", remark=repr(error))
         reached_capture.set()
@@ -181,20 +201,17 @@ def compare(name, reached_capture):
 
 
 def work_through(names, outcomes, reached_capture):
-    while names:
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(1, context) as pool, contextlib.suppress(IndexError):
-            verdict = None
-            while verdict is None:
-                name = names.popleft()
-                reached_capture.clear()
-                try:
-                    outcome = pool.submit(compare, name, reached_capture).result()
-                except BrokenProcessPool:
-                    verdict = "crashed" if reached_capture.is_set() else "not run"
-                    outcome = Outcome(verdict, remark="the process died")
-                outcomes[name] = outcome
-                print("|", name, *(f"| {x}"[:200] for x in outcome), "|", flush=True)
+    process = Isolated()
+    for name in iter(names.get, None):
+        reached_capture.clear()
+        try:
+            outcome = process.call(compare, name, reached_capture)
+        except Crashed:
+            verdict = "crashed" if reached_capture.is_set() else "not run"
+            outcome = Outcome(verdict, remark="the process died")
+        outcomes[name] = outcome
+        print("|", name, *(f"| {x}"[:200] for x in outcome), "|", flush=True)
+    process.close()
 
 
 def main():
@@ -205,7 +222,9 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.names) - set(everything):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    names, outcomes = collections.deque(args.names or everything), {}
+    names, outcomes = queue.SimpleQueue(), {}
+    for name in [*(args.names or everything), *[None] * args.processes]:
+        names.put(name)
     print("| model | verdict | recordings | products still traced | first warning, or error |")
     with multiprocessing.Manager() as manager, ThreadPoolExecutor(args.processes) as threads:
         events = [manager.Event() for _ in range(args.processes)]
@@ -215,7 +234,7 @@ def main():
         ran = [x for x in ours if x.verdict != "not run"]
         equal, fast = sum(x.verdict == "equal" for x in ran), sum(map(Outcome.is_fast, ran))
         print(
-            f"{library}: {len(ran)} of {len(ours)} run on plain torch_xla. {equal} are equal, and "
+            f"{library}: {len(ran)} of {len(ours)} run at this size on plain torch_xla. {equal} are equal, and "
             f"{fast} take at most two recordings that hold every product."
         )
     sys.exit(any(x.verdict not in ("equal", "not run") for x in outcomes.values()))

@@ -107,6 +107,28 @@ def an_edit_through_data(model):
     return grads(model)
 
 
+def new_data_for_a_weight(model):
+    loss = model(ones(2, 3))[1]
+    model.second.weight.data = 2 * model.second.weight.data
+    loss.backward()
+    return grads(model)
+
+
+def an_edit_of_a_saved_result_through_data(model):
+    other = model(ones(2, 3))[2]
+    other.data.mul_(2)
+    other.sum().backward()
+    return grads(model)
+
+
+def late_hooks_on_an_unused_parameter(model):
+    loss = model(ones(2, 3))[1]
+    model.spare.weight.register_hook(lambda grad: grad * 2)
+    model.spare.bias.register_post_accumulate_grad_hook(lambda param: param.grad.zero_() and None)
+    loss.backward()
+    return grads(model)
+
+
 def an_edit_of_a_saved_input(model):
     loss = model(x := ones(2, 3))[1]
     x.add_(1)
@@ -167,6 +189,9 @@ def normalized():
         (a_hook_on_an_unused_parameter, Net, 2),
         (an_edit_that_autograd_allows, Net, 2),
         (an_edit_through_data, Net, 2),
+        (new_data_for_a_weight, Net, 2),
+        (an_edit_of_a_saved_result_through_data, Net, 2),
+        (late_hooks_on_an_unused_parameter, Net, 2),
         (an_edit_of_a_saved_input, Net, 1),
         (an_edit_of_a_saved_result, Net, 1),
         (a_second_backward_pass, Net, 3),

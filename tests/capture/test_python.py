@@ -11,8 +11,17 @@ from capture.pieces import PIECES
 from capture.runs import assert_same_outcome, both, reasons
 
 import xla_optim
+from xla_optim import config
 
 pytestmark = pytest.mark.xla
+
+# torch 2.5 leaves parts of these pieces to Python.
+BEYOND_OLD_DYNAMO = """
+    a_list_that_is_edited a_list_that_changes_in_its_loop a_read_only_mapping a_subclass_of_dict
+    a_user_dict sets lazy_builtins a_generator text exceptions a_late_attribute_of_a_class
+    a_bound_method_as_an_attribute a_function_attribute context_managers
+    modules_and_their_hooks
+"""
 
 
 @pytest.mark.parametrize("make", PIECES.values(), ids=PIECES)
@@ -22,9 +31,14 @@ def test_a_piece_through_each_of_its_changes(make):
         rounds = [[], *([change] for change in piece.changes), []][: programs.CALLS]
         return programs.train(wrap, [piece], [piece.use], rounds)
 
-    actual, expected, nodes = both(program, may_warn=bool(make.reason))
+    is_beyond_dynamo = (
+        config.torch_release() < (2, 9) and make.__name__ in BEYOND_OLD_DYNAMO.split()
+    )
+    actual, expected, nodes = both(program, may_warn=bool(make.reason) or is_beyond_dynamo)
     assert_same_outcome(actual, expected)
-    if make.reason:
+    if is_beyond_dynamo:
+        assert nodes >= 2 * len(expected)
+    elif make.reason:
         assert make.reason in reasons()
         assert nodes >= 4 * len(expected)
     else:
@@ -48,18 +62,19 @@ class Asked(collections.UserList):
         return entry in self.data
 
 
+@pytest.mark.filterwarnings("ignore:xla_optim.capture")
 def test_each_entry_of_the_allow_list_has_a_piece():
     from xla_optim.capturing import allowed, frames
 
     names = ["VALUES", "CHANGED_IN_PLACE", "ASSIGNED_TO", "BUILTINS", "C_CLASSES", "QUESTIONS"]
-    names += ["TENSOR_ATTRIBUTES", "TENSOR_QUESTIONS", "TENSOR_METHODS"]
+    names += ["TENSOR_ATTRIBUTES", "TENSOR_QUESTIONS", "TENSOR_METHODS", "CONTAINER_METHODS"]
     lists = {name: Asked(getattr(allowed, name)) for name in names}
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.multiple(allowed, **lists))
         spying = allowed.allow_list(frames._ALLOWED.may_inline)
         patches.enter_context(mock.patch.object(frames, "_ALLOWED", spying))
         for make in PIECES.values():
-            if not make.reason:
+            if not make.reason or make is PIECES["a_numpy_array"]:  # A break leaves an Unknown.
                 piece = make()
                 programs.train(xla_optim.capture, [], [piece.use], [[]])
         piece = PIECES["a_global_that_is_assigned"]()  # Only a frame's own module has NewGlobal.

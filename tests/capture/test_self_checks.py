@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 from capture.pieces.autograd_functions import Swish, function
-from capture.runs import assert_as_uncaptured, reasons, traced
+from capture.runs import assert_as_uncaptured, assert_equal, both, reasons, traced
 from torch import nn
 
 import xla_optim
+from xla_optim import config
 from xla_optim.capturing.obstacles import Reason
 
 from support.training import sync
@@ -93,8 +94,9 @@ def test_integer_results_serve_as_indices():
         results = [table.index_select(0, count(batch())), table[pool(batch())[1]]]
         return [*results, look_up(torch.zeros(2, 1, dtype=torch.long).to("xla")), look_up(narrow)]
 
-    assert_as_uncaptured(program, nodes=3, may_warn=True)
-    assert reasons() == {Reason.NARROWED_TYPES}
+    is_narrow = config.torch_release() > (2, 5)  # 2.5 widens the indices by itself.
+    assert_as_uncaptured(program, nodes=3 if is_narrow else 4, may_warn=True)
+    assert reasons() == ({Reason.NARROWED_TYPES} if is_narrow else set())
 
 
 def test_batched_gradients():
@@ -253,6 +255,21 @@ def test_the_autocast_that_xla_cuda_follows_reaches_the_recording():
             torch.set_autocast_enabled("cuda", False)
             torch.set_autocast_dtype("cuda", before)
     assert (seen, counts.nodes) == ([(False, before), (True, torch.bfloat16)], 2)
+
+
+def test_a_late_patch_of_a_tensors_method_takes_effect():
+    def program(wrap):
+        model = wrap(Around(lambda h: h.sin() @ h.T @ h).to("xla"))
+        results = [model(batch())]
+        for name in ("sin", "__matmul__"):
+            original = getattr(torch.Tensor, name)
+            with mock.patch.object(torch.Tensor, name, lambda *x, op=original: 2 * op(*x)):
+                results.append(model(batch()))
+        return results
+
+    actual, expected, nodes = both(program, may_warn=True)
+    assert_equal(actual, expected)
+    assert nodes >= 3 and reasons() == {Reason.NOT_ALLOWED}
 
 
 def test_other_tracers_see_the_module_itself():

@@ -35,6 +35,8 @@ def test_an_entry(name, isolated):
     outcome = isolated.call(compare, name)
     if outcome is None:
         assert name in NOT_ON_XLA.split()
+    elif name == "normal_number_mean":  # Its samples have no tensor on the device.
+        assert outcome.nodes == 0
     elif name in TRACED_AS_USUAL.split() or name.startswith("masked_"):
         assert outcome.reasons or outcome.nodes == 4
     elif outcome.reasons:

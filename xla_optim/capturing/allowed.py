@@ -59,6 +59,11 @@ _MARKERS = _words("LazyTracker Null Deleted Unknown SkipFunction")
 VALUES = _CONTAINERS | _ITERATORS | _OBJECTS | _VARIABLES | _DATA | _CODE | _CONTEXTS | _MARKERS
 CHANGED_IN_PLACE = _CONTAINERS | _words("ListIterator Zip Map")
 ASSIGNED_TO = _OBJECTS | _VARIABLES | {"PythonModule"}
+CONTAINER_METHODS = _words(
+    "__getitem__ __setitem__ __delitem__ __contains__ __len__ __eq__ __iadd__ __or__"
+    " append extend insert pop clear copy index get items keys values update setdefault sort"
+    " add discard union"
+)
 
 OPERATORS = frozenset(
     getattr(operator, name)
@@ -68,7 +73,7 @@ OPERATORS = frozenset(
         " getitem setitem"
     )
 )
-BUILTINS = OPERATORS | {
+BUILTINS = (OPERATORS - {operator.setitem}) | {
     *(operator.is_, operator.is_not, operator.not_),
     operator.index,
     *(str.format, typing.cast, itertools.chain, itertools.islice, functools.reduce),
@@ -118,6 +123,7 @@ def allow_list(may_inline: Callable[[CodeType, type | None], bool]) -> AllowList
         values=VALUES,
         changed_in_place=CHANGED_IN_PLACE,
         assigned_to=ASSIGNED_TO,
+        container_methods=CONTAINER_METHODS,
         builtins=BUILTINS,
         tensor_attributes=TENSOR_ATTRIBUTES,
         tensor_questions=TENSOR_QUESTIONS,
@@ -133,14 +139,13 @@ def allow_list(may_inline: Callable[[CodeType, type | None], bool]) -> AllowList
 def is_op(target: object) -> bool:
     """Whether it only computes or overwrites values. Custom ops run on every call, as usual."""
     if isinstance(target, str):
-        method = getattr(torch.Tensor, target, None)
-        is_patched = inspect.isfunction(method) and not _is_torchs(method)
-        return not is_patched and (target in TENSOR_METHODS or aten.computes_values(target))
+        return target in TENSOR_METHODS or aten.computes_values(target)
+    if functions.is_application(target):
+        return True
     if inspect.isfunction(target):
         if getattr(torch.Tensor, target.__name__, None) is target:
-            return is_op(target.__name__)
-        is_functional = target.__module__ in _FUNCTIONAL_MODULES and _is_torchs(target)
-        return is_functional or functions.is_application(target)
+            return _is_torchs(target) and is_op(target.__name__)
+        return target.__module__ in _FUNCTIONAL_MODULES and _is_torchs(target)
     if target in OPERATORS or target in (getattr, abs) or xla_graphs.is_library_op(target):
         return True
     return (name := aten.name_of(target)) is not None and is_op(name)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from xla_optim.capturing import allowed, boundaries, obstacles
+from xla_optim.capturing import allowed, boundaries, obstacles, screening
 from xla_optim.capturing.guards import ExtraGuards
 from xla_optim.capturing.modes import restored_on_error
 from xla_optim.capturing.obstacles import Line, Obstacle, Reason, lines_of
@@ -77,6 +77,7 @@ class Compiler:
         self._decorate = dynamo.compile_decorator(self._backend, self._on_frame)
         self._histories: dict[tuple[CodeType, int], _History] = {}
         self._latest: CapturedGraph | None = None
+        self._objection: Obstacle | None = None  # Why the latest graph must not be used.
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self._call, self._decorate(function))
@@ -95,6 +96,7 @@ class Compiler:
             running.compiler, running.unconfirmed = outer
 
     def _backend(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        self._objection = screening.find_handled(graph, examples)
         self._latest = CapturedGraph(graph, self._report)
         return self._latest.run
 
@@ -135,9 +137,11 @@ class Compiler:
         return self._histories.setdefault(key, _History())
 
     def _compile(self, frame: dynamo.Frame, history: _History) -> Any:
-        self._latest = None
+        self._latest = self._objection = None
         compiled, stop = frame.compile(_ALLOWED, ExtraGuards())
-        obstacle = None
+        obstacle = self._objection
+        if obstacle:
+            compiled = stop = None
         if stop and not boundaries.is_expected(stop, is_resumed=bool(compiled)):
             stack = lines_of(stop.stack) or [_first_line(frame.code)]
             obstacle = Obstacle(_REASONS.get(stop.cause, Reason.BEYOND_DYNAMO), stop.detail, stack)

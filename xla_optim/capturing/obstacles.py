@@ -60,6 +60,10 @@ class Reason(enum.Enum):
         "the op, or its gradient, needs the CPU or reads a value from the device",
         "Build it from ops that torch_xla lowers.",
     )
+    HANDLED_ERROR = (
+        "an op inside a try block runs on the CPU, where it may raise",
+        "Build it from ops that torch_xla lowers.",
+    )
     RANDOM_GRADIENT = ("its gradient draws random numbers", "Draw them in the forward pass.")
     INTERCEPTED = (
         "a dispatch or function mode, a function transform, anomaly detection or a hook on saved "

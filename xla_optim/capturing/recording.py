@@ -43,6 +43,8 @@ class Recording:
         self.reaches: dict[int, dependencies.Reach] = {}
         self.saved_inputs: list[int] = []
         self.saved_results: list[int] = []
+        self.viewed_inputs: list[int] = []  # Those of which autograd saves only views.
+        self.activations_among_results: dict[int, int] = {}
         self._report = report
         self._backwards: dict[object, _Backward | Obstacle] = {}
         Trace.run(self.device, functools.partial(self._trace_both_passes, inputs))
@@ -50,7 +52,7 @@ class Recording:
         nearest = functools.reduce(operator.or_, (x.results for x in self.reaches.values()), 0)
         self.interior = frozenset(members(nearest))
         self.token = xla_runtime.upload_bare([torch.zeros((), device="cpu")], self.device)[0]
-        self.wirings: dict[object, Any] = {}
+        self.wiring: Any = None  # For `replay`.
 
     def report(self, obstacle: Obstacle) -> None:
         self._report(obstacle.at(screening.operations(self.graph)[-1]))
@@ -142,6 +144,13 @@ class Recording:
         saved = functools.reduce(operator.or_, (x.saved for x in self.reaches.values()), 0)
         self.saved_inputs = [i for i in members(saved) if i < len(inputs)]
         self.saved_results = [i - len(inputs) for i in members(saved) if i >= len(inputs)]
+        self.viewed_inputs = [i for i in self.saved_inputs if id(inputs[i]) not in saving.objects]
+        result_of = {xla_runtime.tensor_id(results[i]): i for i in self.saved_results}
+        self.activations_among_results = {
+            slot: result_of[tensor_id]
+            for slot, tensor_id in zip(self._activation_slots, saving.ids, strict=True)
+            if slot is not None and tensor_id in result_of
+        }
         self._check_operands(backward)
 
     def _choose_activations(self, inputs: Sequence[Tensor], saving: "_Saving") -> list[Tensor]:
@@ -214,6 +223,7 @@ class _Saving:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self.ids: list[int | None] = []
+        self.objects: set[int] = set()  # Python's ids, which hold for tensors that stay alive.
         self.stand_ins: list[Tensor | None] = []  # What to hand back in place of each.
         self.by_node: dict[autograd.Node, list[Tensor]] = collections.defaultdict(list)
 
@@ -229,6 +239,7 @@ class _Saving:
 
     def _pack(self, tensor: Tensor) -> int:
         self.ids.append(xla_runtime.tensor_id(tensor) if is_xla(tensor) else None)
+        self.objects.add(id(tensor))
         self.tensors.append(tensor.detach())  # The tensor itself would close a cycle with its node.
         return len(self.tensors) - 1
 

@@ -60,13 +60,11 @@ class _Wiring(NamedTuple):
     edges: dict[int, tuple[list[int], list[int]]]  # By result: its groups and its nearest results.
 
 
-def _wire(recording: Recording, hooked: Sequence[bool]) -> _Wiring:
+def _wire(recording: Recording) -> _Wiring:
     reaches, groups = recording.reaches, defaultdict(list)
-    for i, has_hooks in zip(recording.differentiable, hooked, strict=True):
+    for i in recording.differentiable:
         if reached_by := frozenset(x for x, reach in reaches.items() if reach.inputs >> i & 1):
-            # A leaf with no hooks cannot tell a visit with no gradient from no visit at all.
-            is_indifferent = recording.forms[i].is_leaf and not has_hooks
-            groups[frozenset(reaches) if is_indifferent else reached_by].append(i)
+            groups[reached_by].append(i)
     edges = {
         result: ([k for k, by in enumerate(groups) if result in by], list(members(reach.results)))
         for result, reach in reaches.items()
@@ -81,12 +79,9 @@ class ForwardPass:
         self, recording: Recording, inputs: Sequence[Tensor], activations: Sequence[Tensor | None]
     ) -> None:
         self.recording, self.activations = recording, activations
-        hooked = tuple(
-            map(bool, map(autograd.hooks_of, map(inputs.__getitem__, recording.differentiable)))
-        )
-        if hooked not in recording.wirings:
-            recording.wirings[hooked] = _wire(recording, hooked)
-        self.wiring: _Wiring = recording.wirings[hooked]
+        recording.wiring = recording.wiring or _wire(recording)
+        self.wiring: _Wiring = recording.wiring
+        self._viewed: list[tuple[int, Tensor]] = []  # Storages and bare tensors, at forward time.
         self._saved: dict[int, tuple[Tensor, int]] = {}  # Each with its version.
         self._interior: list[tuple[weakref.ref[Tensor], dict[int, Any]]] = []
         self._nodes: dict[int, weakref.ref[Any]] = {}
@@ -103,6 +98,10 @@ class ForwardPass:
             for group, places in enumerate(self.wiring.groups)
         ]
         saved = {i: inputs[i] for i in recording.saved_inputs}
+        viewed = list(map(inputs.__getitem__, recording.viewed_inputs))
+        self._viewed = list(
+            zip(map(storage_id, viewed), map(xla_runtime.unwrap, viewed), strict=True)
+        )
         for result, (groups, nearest) in self.wiring.edges.items():
             edges = [*map(tokens.__getitem__, groups), *map(results.__getitem__, nearest)]
             tensor = results[result] = _attach_result((self, result, tokens, results), *edges)
@@ -115,8 +114,20 @@ class ForwardPass:
 
     def saved_inputs(self) -> list[Tensor | None]:
         """The saved inputs with their present values: autograd too sees a change to `.data`."""
-        found = map(self._saved.get, range(len(self.recording.forms)))
-        return [saved and saved[0] for saved in found]
+        found = [
+            saved and saved[0] for saved in map(self._saved.get, range(len(self.recording.forms)))
+        ]
+        for place, (storage, bare) in zip(self.recording.viewed_inputs, self._viewed, strict=False):
+            if storage_id(found[place]) != storage:  # A saved view keeps the old memory.
+                found[place] = xla_writes.wrap(bare)
+        return found
+
+    def saved_activations(self) -> list[Tensor | None]:
+        """One that is also a result has that result's present value."""
+        found, first_result = list(self.activations), len(self.recording.forms)
+        for slot, result in self.recording.activations_among_results.items():
+            found[slot], _ = self._saved.get(first_result + result, (found[slot], 0))
+        return found
 
     def backward_pass(self) -> "_BackwardPass":
         """The state of the backward pass that is running now."""
@@ -161,7 +172,7 @@ class ForwardPass:
             steps = [reaches[x].saving_steps for x, node in self._nodes.items() if node()]
             # Activations are dropped early, because a sync makes outputs of all live tensors.
             if all(own & self._freed for own in steps if own):
-                self.activations, self._saved = [None] * len(self.activations), {}
+                self.activations, self._saved, self._viewed = [None] * len(self.activations), {}, []
 
 
 class _BackwardPass:
@@ -212,7 +223,7 @@ class _BackwardPass:
     def take(self, group: int) -> list[Tensor | None]:
         if self._cotangents:
             cotangents, self._cotangents = self._cotangents, {}
-            inputs, activations = self._forward.saved_inputs(), self._forward.activations
+            inputs, activations = self._forward.saved_inputs(), self._forward.saved_activations()
             grads = self._recording.backward(inputs, activations, cotangents)
             if isinstance(grads, Obstacle):
                 self._recording.report(grads)
@@ -271,7 +282,9 @@ class _BackwardPass:
 
         with autograd.outside_vmap(), torch.no_grad():
             roots = list(map(or_zeros, forward.saved_inputs(), recording.forms))
-            activations = list(map(or_zeros, forward.activations, recording.activation_forms))
+            activations = list(
+                map(or_zeros, forward.saved_activations(), recording.activation_forms)
+            )
             if tokens is None:
                 roots, inputs = screening.trial_copies(roots, recording.forms)
                 return roots, recording.retrace(inputs, activations)

@@ -15,6 +15,7 @@ from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reason
 from xla_optim.compat import autograd, xla_counters, xla_graphs, xla_random
 from xla_optim.compat.dynamo import frames as dynamo
+from xla_optim.compat.dynamo import handlers
 from xla_optim.compat.tensors import storage_id
 
 # Operations that must run as usual. Those that deserve no warning, such as views, map to None.
@@ -99,6 +100,19 @@ def find_by_trial(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Unrecordab
     if any(unrecordable.values()):
         torch.set_rng_state(host_seed)
     return unrecordable
+
+
+def find_handled(graph: fx.GraphModule, inputs: Sequence[Any]) -> Obstacle | None:
+    """An op that runs as usual can raise for its values, and a graph would skip the handler."""
+    handled = list(filter(handlers.is_handled, operations(graph)))
+    if not handled:
+        return None
+    suspects = handled  # All of them, unless a trial can tell.
+    if inputs and not find_by_inspection(graph):
+        with contextlib.suppress(Exception):
+            found = find_by_trial(graph, inputs)
+            suspects = list(filter(found.get, handled))
+    return Obstacle(Reason.HANDLED_ERROR).at(suspects[0]) if suspects else None
 
 
 def trial_copies(

@@ -119,7 +119,7 @@ class Trace:
 
 
 def _is_awkward(output: Tensor) -> bool:
-    """A node's results have the device's dtypes, and torch_xla aborts if one is used as an index."""
+    """A node's results have the device's dtypes, and torch_xla aborts on one as an index."""
     is_index = output.ndim <= 1 and output.dtype in (torch.int32, torch.int64)
     return is_index or xla_runtime.device_type(output)[0] != output.dtype
 

@@ -26,7 +26,6 @@ _NAMES = _key_set("Named")  # torch switches it for itself, and XLA tensors have
 _VMAP_MODE = _key_set("VmapMode", "FuncTorchVmapMode")
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
-hooks_of: Callable[[Tensor], Any] = operator.attrgetter("_backward_hooks")  # Or None.
 current_pass: Callable[[], int] = _private._current_graph_task_id
 current_node: Callable[[], Node] = _private._current_autograd_node
 keeps_graph: Callable[[], bool] = _private._autograd._get_current_graph_task_keep_graph

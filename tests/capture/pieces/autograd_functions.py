@@ -140,3 +140,17 @@ def a_function_that_works_in_place():
 def a_function_with_a_noisy_gradient():
     noisy = function(lambda ctx, x: x + 1, lambda ctx, grad: grad * torch.rand_like(grad))
     return Piece(lambda h: noisy.apply(h), [])
+
+
+@impure
+def a_function_whose_backward_changes_its_context():
+    def forward(ctx, x):
+        ctx.passes = 0
+        return x + 1
+
+    def backward(ctx, grad):
+        ctx.passes += 1
+        return grad * ctx.passes
+
+    counting = function(forward, backward)
+    return Piece(lambda h: counting.apply(h), [])

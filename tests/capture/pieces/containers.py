@@ -7,7 +7,8 @@ import math
 import operator
 import types
 
-from capture.pieces.registry import Piece, piece, storing
+import torch
+from capture.pieces.registry import Piece, assigning, piece, storing
 
 
 def fold(h, numbers):
@@ -150,6 +151,45 @@ def a_dictionary_that_is_filled():
         return h + cache[key[0]]
 
     return Piece(use, [*storing(key, 0, "b"), cache.clear], lambda: dict(cache))
+
+
+@piece
+def methods_of_containers():
+    values, table = [1.0, 2.0], {1.0: 2.0}
+
+    def use(h):
+        stack, entries = values.copy(), table.copy()
+        stack.insert(0, stack.pop())
+        stack += [stack.index(2.0), stack.__len__()]
+        entries.update({3.0: entries.setdefault(4.0, 5.0)})
+        tests = [stack == values, stack != values, stack == tuple(stack), h.shape == [2, 4]]
+        return fold(h, [*stack, *entries, *tests, entries.pop(3.0)])
+
+    return Piece(use, [values.reverse, *storing(table, 4.0, 1.0)])
+
+
+@piece
+def two_dictionaries_that_become_one():
+    pair = [{"a": 1.0}, {"a": 1.0}]
+
+    def use(h):
+        pair[0]["a"] = 3.0
+        h = h * pair[1]["a"]
+        pair[0]["a"] = 1.0
+        return h
+
+    return Piece(use, [lambda: pair.__setitem__(1, pair[0])])
+
+
+@piece
+def numbers_that_are_equal_and_not_the_same():
+    module = torch.nn.Module()
+    module.pair, module.zero = (1, 2), 0.0
+
+    def use(h):
+        return h * isinstance(module.pair[0], int) + math.copysign(1, module.zero)
+
+    return Piece(use, [*assigning(module, "pair", (1.0, 2)), *assigning(module, "zero", -0.0)])
 
 
 @piece

@@ -188,3 +188,133 @@ def an_op_on_the_cpu_that_writes_its_weight():
     return Piece(
         lambda h: h * table(rows + 1) + table(rows), [optimizer.step] * 2, lambda: table.weight
     )
+
+
+@refused
+def a_cache_that_reorders_itself():
+    cache, box = collections.OrderedDict(a=1.0, b=2.0), ["a"]
+
+    def use(h):
+        cache.move_to_end(box[0])
+        return fold(h, cache.values())
+
+    return Piece(use, storing(box, 0, "b", "a"), lambda: list(cache))
+
+
+@refused
+def operators_that_change_containers():
+    names, values = {"a", "b", "c"}, [1]
+
+    def use(h):
+        fewer, more = names, values
+        fewer -= {"a"}
+        more *= 2
+        del more[3:]
+        return h * len(fewer) + len(more)
+
+    return Piece(use, [lambda: names.add("a"), values.pop], lambda: [sorted(names), list(values)])
+
+
+@refused
+def a_list_that_changes_in_a_reversed_loop():
+    def use(h):
+        levels, place = [h, 2 * h, 3 * h], 2
+        for level in reversed(levels):
+            place -= 1
+            levels[place] = levels[place] + level
+        return sum(levels)
+
+    return Piece(use, [])
+
+
+@refused
+def a_dictionary_that_changes_in_its_loop():
+    def use(h):
+        table = {"a": 1.0, "b": 2.0}
+        for value in table.values():
+            table["b"] += value
+            h = h * value
+        return h
+
+    return Piece(use, [])
+
+
+@refused
+def a_dictionary_that_is_its_own_attributes():
+    class Config(dict):
+        def __init__(self):
+            super().__init__(scale=1.0)
+            self.__dict__ = self
+
+    config = Config()
+
+    def use(h):
+        config["scale"] += 0.5
+        return h * config.scale
+
+    return Piece(use, storing(config, "scale", 4.0), lambda: dict(config))
+
+
+@refused
+def an_attribute_that_is_deleted():
+    module = nn.Identity()
+    module.cache, module.later = 0, 0
+
+    def use(h):
+        if hasattr(module, "cache"):
+            del module.cache
+        module.cache = 1
+        return h + 1
+
+    return Piece(use, [], lambda: list(vars(module)))
+
+
+@refused
+def a_generator_that_is_dropped_inside_a_block():
+    def detached(h):
+        with torch.no_grad():
+            yield h * 2
+            yield h * 3
+
+    return Piece(lambda h: next(detached(h)) + h, [], torch.is_grad_enabled)
+
+
+@refused
+def an_object_with_a_finalizer():
+    log = []
+
+    class Scope:
+        def __del__(self):
+            log.append("gone")
+
+    return Piece(lambda h: h + bool(Scope()), [log.clear], lambda: list(log))
+
+
+@refused
+def ops_that_pass_their_tensor_on():
+    x = torch.ones(4).to("xla")
+    x.scale = 3.0
+
+    def use(h):
+        h = h * (2 if nn.functional.dropout(h, 0.5, False) is h else 3)
+        return h * getattr(x.float(), "scale", 1.0)
+
+    return Piece(use, storing(vars(x), "scale", 2.0))
+
+
+@refused
+def a_class_that_looks_at_the_object():
+    return Piece(lambda h: h * (2 if isinstance(h, torch.FloatTensor) else 3), [])
+
+
+@piece(reason=Reason.HANDLED_ERROR)
+def an_error_that_depends_on_values():
+    matrix = torch.eye(4).to("xla")
+
+    def use(h):
+        try:
+            return h @ torch.linalg.cholesky(matrix)
+        except torch.linalg.LinAlgError:
+            return -h
+
+    return Piece(use, [matrix.neg_, matrix.neg_])

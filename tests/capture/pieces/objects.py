@@ -200,13 +200,11 @@ def a_late_attribute_of_a_torch_module():
 
 
 @piece
-def attributes_that_are_set_and_deleted():
+def attributes_that_are_set():
     thing, name = Thing(), ["a"]
 
     def use(h):
         setattr(thing, name[0], h.detach() * 2)
-        thing.spare = 1
-        delattr(thing, "spare")
         return h + getattr(thing, name[0])
 
     return Piece(use, storing(name, 0, "b"), lambda: dict(vars(thing)))

@@ -1,12 +1,12 @@
 """Questions about tensors and torch's state, and each kind of op."""
 
-import operator
-
 import torch
 from capture.pieces.containers import fold
 from capture.pieces.registry import Piece, piece, storing
 from torch import nn
 from torch.nn.modules.utils import _pair, _single, _triple
+
+is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
 def on_device(*shape, dtype=torch.float32):
@@ -53,7 +53,7 @@ def questions_about_torch():
         tests += [torch.get_default_dtype() == torch.float32, torch.cuda.is_available()]
         tests += [torch.jit.is_scripting(), torch.jit.is_tracing(), torch.onnx.is_in_onnx_export()]
         tests += [torch.fx._symbolic_trace.is_fx_tracing(), torch._C._get_tracing_state() is None]
-        tests += [torch.are_deterministic_algorithms_enabled(), torch.compiler.is_exporting()]
+        tests += [torch.are_deterministic_algorithms_enabled(), is_exporting()]
         overrides = torch.overrides
         tests += [overrides.has_torch_function((h,)), overrides.has_torch_function_unary(h)]
         tests += [overrides.has_torch_function_variadic(h, h)]
@@ -120,11 +120,22 @@ def writes_to_a_result():
         h = h * 2
         h[:, box[0]] = 1.0
         h.__getitem__(0).mul_(3)
-        operator.setitem(h, (1, 1), 2.0)
         h += 1
         return h.relu_()
 
     return Piece(use, storing(box, 0, 2))
+
+
+@piece
+def a_write_that_brings_a_gradient():
+    box = [True]
+
+    def use(h):
+        total = torch.zeros_like(h)
+        total[0].add_(h[0] if box[0] else 1.0)
+        return h + total * (2 if total.requires_grad else 3)
+
+    return Piece(use, storing(box, 0, False))
 
 
 @piece
@@ -168,4 +179,4 @@ def ops_that_hide_what_they_save():
         pooled = nn.functional.max_pool2d(picture, 2)[0, 0]
         return torch.einsum("ij,jk->ik", h, weight) * pooled
 
-    return Piece(use, [lambda: weight.data.mul_(2)], lambda: [weight.grad, picture.grad])
+    return Piece(use, [lambda: weight.requires_grad_(False)], lambda: [weight.grad, picture.grad])

@@ -42,6 +42,7 @@ class Refusal(exc.Unsupported):
         self, detail: str, subject: object = None, cause: Cause = Cause.NOT_ALLOWED
     ) -> None:
         self.subject, self.cause = subject, cause
+        self.is_heeded = False  # Set by the code of ours that catches it.
         super().__init__(detail)
 
 
@@ -53,6 +54,7 @@ class Log:
         self.latest: Break | None = None
         self._translator: Any = None
         self._branches_on_tensor = False
+        self._refusals: list[Refusal] = []
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -63,16 +65,16 @@ class Log:
             try:
                 yield
             finally:
-                self._translator = None
+                self._translator, self._refusals = None, []
 
     def _on_step(self, step: Any, translator: Any) -> Any:
         self._translator, is_root = translator, translator is translator.output.root_tx
         self._branches_on_tensor = isinstance(tested_value(translator), variables.TensorVariable)
         if not is_root:
-            return step(translator)
-        self.latest = None
+            return self._take(step, translator)
+        self.latest, self._refusals = None, []
         try:
-            return step(translator)
+            return self._take(step, translator)
         except Exception:
             self.decisive = self.latest or self.decisive
             raise
@@ -81,13 +83,24 @@ class Log:
                 stack = [translator.frame_summary()]
                 self.decisive = Break(Cause.READ, "", stack, [translator.f_code])
 
+    def _take(self, step: Any, translator: Any) -> Any:
+        """Dynamo may swallow a refusal and try another way, when the first has half happened."""
+        goes_on = step(translator)
+        for refusal in self._refusals:
+            if not refusal.is_heeded:
+                raise refusal
+        return goes_on
+
     def _on_error(self, initialize: Any, error: Any, *args: Any, **kwargs: Any) -> None:
         initialize(error, *args, **kwargs)
         handled = sys.exc_info()[1]
+        if isinstance(error, Refusal):
+            self._refusals.append(error)
         if self.latest and isinstance(handled, exc.Unsupported) and type(error) is not Refusal:
             return  # It only rewords the error that is being handled.
         subject = getattr(error, "subject", None)
-        codes = [*self._codes(), *([subject] if isinstance(subject, CodeType) else [])]
+        codes = [each.f_code for each in translators(self._translator)]
+        codes += [subject] if isinstance(subject, CodeType) else []
         cause = self._cause(error, handled)
         self.latest = Break(cause, headline(error), stack_of_error(error), codes, subject)
 
@@ -101,14 +114,6 @@ class Log:
             return Cause.RAISE
         return Cause.BEYOND_DYNAMO
 
-    def _codes(self) -> list[CodeType]:
-        codes: list[CodeType] = []
-        translator = self._translator and self._translator.output.current_tx
-        while translator:
-            codes.insert(0, translator.f_code)
-            translator = getattr(translator, "parent", None)
-        return codes
-
 
 def of_failure(error: Exception) -> Break:
     """For an error that ends the whole compile."""
@@ -117,6 +122,16 @@ def of_failure(error: Exception) -> Break:
     return Break(
         Cause.RAISE if is_users else Cause.BEYOND_DYNAMO, detail, stack_of_error(error), []
     )
+
+
+def translators(any_of_them: Any) -> list[Any]:
+    """One for each function that Dynamo is in, with the innermost last."""
+    found: list[Any] = []
+    translator = any_of_them and any_of_them.output.current_tx
+    while translator:
+        found.insert(0, translator)
+        translator = getattr(translator, "parent", None)
+    return found
 
 
 def tested_value(translator: Any) -> Any:

@@ -14,7 +14,15 @@ from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame, trace_rules, types
 from torch._dynamo.variables import builder
 
-from xla_optim.compat.dynamo import breaks, corrections, functions, guards, limits
+from xla_optim.compat.dynamo import (
+    breaks,
+    containers,
+    corrections,
+    functions,
+    guards,
+    handlers,
+    limits,
+)
 from xla_optim.compat.dynamo.breaks import Break
 from xla_optim.compat.dynamo.guards import Watcher
 from xla_optim.compat.dynamo.limits import AllowList
@@ -92,6 +100,8 @@ class Frame:
                 _our_settings(),
                 guards.completed(watcher),
                 corrections.applied(),
+                containers.corrected(),
+                handlers.marking(),
                 functions.proved_pure(watcher),
                 limits.held_to(allowed, watcher.note_answer),
                 log.listening(),

@@ -14,11 +14,12 @@ import torch
 from torch._dynamo import exc, side_effects, source, symbolic_convert
 from torch._dynamo import variables as kinds
 from torch._dynamo.variables import builder, misc
-from torch.autograd import Function
+from torch.autograd.function import Function, FunctionCtx
 from torch.utils._pytree import tree_leaves
 
 from xla_optim.compat import xla_graphs
 from xla_optim.compat.dynamo.breaks import Cause, Refusal, headline
+from xla_optim.compat.dynamo.corrections import requires_grad
 from xla_optim.compat.dynamo.guards import Watcher
 from xla_optim.compat.dynamo.limits import kind_of
 from xla_optim.compat.dynamo.patching import around
@@ -39,7 +40,8 @@ _CODE = (
 
 def is_application(target: object) -> bool:
     """Whether this op of a graph calls a Function that was proved pure."""
-    return getattr(target, "__code__", None) is _application(Function).__code__
+    is_context = target is FunctionCtx  # torch 2.5 makes an op of it, during the proof.
+    return is_context or getattr(target, "__code__", None) is _application(Function).__code__
 
 
 def proved_pure(watcher: Watcher) -> contextlib.AbstractContextManager[Any]:
@@ -91,14 +93,15 @@ def _rehearse(function: Any, tx: Any, args: list[Any]) -> None:
         return kinds.UserFunctionVariable(getattr(function, name)).call_function(tx, [*values], {})
 
     context = misc.AutogradFunctionContextVariable.create(tx, args, {})
-    has_backward = torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(args))
+    has_backward = torch.is_grad_enabled() and any(map(requires_grad, _tensors(args)))
     with _sealed(args), torch.no_grad():
         if function.setup_context is Function.setup_context:
             result = call("forward", context, *args)
         else:
             result = call("forward", *args)
             call("setup_context", context, kinds.TupleVariable(args), result)
-        kept = tx.output.side_effects.store_attr_mutations.get(context, {})
+        attributes = tx.output.side_effects.store_attr_mutations
+        kept = dict(attributes.get(context, {}))
         if "materialize_grads" in kept or _tensors(list(kept.values())):
             raise Refusal("it keeps a tensor on ctx, or changes how autograd calls it")
         results = result.items if isinstance(result, kinds.TupleVariable) else [result]
@@ -106,16 +109,18 @@ def _rehearse(function: Any, tx: Any, args: list[Any]) -> None:
             raise Refusal("it returns something other than tensors")
         if has_backward:
             call("backward", context, *(x.call_method(tx, "clone", [], {}) for x in results))
+        if any(x is not kept.get(name) for name, x in attributes.get(context, {}).items()):
+            raise Refusal("its backward changes ctx")
 
 
 @contextlib.contextmanager
 def _sealed(args: list[Any]) -> Iterator[None]:
     """Refuses every read and write of Python state. Such state is what has a source."""
 
-    def push(push: Any, translator: Any, variable: Any) -> None:
+    def push(push: Any, translator: Any, variable: Any, **keywords: Any) -> None:
         if variable is not None and not _is_fixed(variable.realize(), args):
             raise Refusal("it reads Python state")
-        push(translator, variable)
+        push(translator, variable, **keywords)
 
     def touch(access: Any, effects: Any, variable: Any, *rest: Any, **keywords: Any) -> Any:
         if variable.source is not None:

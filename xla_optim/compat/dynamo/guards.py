@@ -1,21 +1,40 @@
 """Adds the guards that Dynamo leaves out, so that whatever it reads is checked on every call."""
 
+import cmath
 import collections
 import contextlib
 import enum
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from torch._dynamo import exc, guards, output_graph, source, symbolic_convert
+from torch import Tensor
+from torch._dynamo import (
+    exc,
+    guards,
+    output_graph,
+    resume_execution,
+    side_effects,
+    source,
+    symbolic_convert,
+)
 from torch._dynamo import variables as kinds
 from torch._dynamo.variables import builder, dicts, misc
 
+from xla_optim.compat.dynamo.breaks import Refusal
 from xla_optim.compat.dynamo.limits import class_of
 from xla_optim.compat.dynamo.patching import around
+from xla_optim.source_files import TORCH
 
 _CHECKS: Any = guards.GuardBuilder
+_OPERATOR_NAMES = {
+    function: (f"__{name}__", f"__r{name}__")
+    for function in vars(operator).values()
+    if inspect.isbuiltin(function)
+    and hasattr(Tensor, f"__{(name := function.__name__.rstrip('_'))}__")
+}
 
 
 class Watcher(Protocol):
@@ -55,7 +74,20 @@ class _Guarding:
         self._watcher.note_lookup(variable.value_type, name)
         return call(variable, tx, name, *rest)
 
+    def call_tensor_method(self, call: Any, variable: Any, tx: Any, name: str, *rest: Any) -> Any:
+        self._rely_on_tensors(name)
+        return call(variable, tx, name, *rest)
+
+    def _rely_on_tensors(self, name: str) -> None:
+        method = vars(Tensor).get(name)
+        if inspect.isfunction(method) and not method.__code__.co_filename.startswith(TORCH):
+            raise Refusal(f"Tensor.{name}, which has been patched,")
+        self._watcher.note_lookup(Tensor, name)
+
     def call_builtin(self, call: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if builtin.fn in _OPERATOR_NAMES and any(isinstance(x, kinds.TensorVariable) for x in args):
+            for name in _OPERATOR_NAMES[builtin.fn]:
+                self._rely_on_tensors(name)
         if builtin.fn is id and args[0].source:
             _guard(args[0].source, _CHECKS.ID_MATCH)
         if builtin.fn not in (getattr, hasattr) or not args[1].is_python_constant():
@@ -113,6 +145,8 @@ def completed(watcher: Watcher) -> Iterator[None]:
         around(translator, "inline_user_function_return", guarding.inline),
         around(kinds.BuiltinVariable, "call_function", guarding.call_builtin),
         around(an_object, "call_method", guarding.call_method),
+        around(kinds.TensorVariable, "call_method", guarding.call_tensor_method),
+        around(side_effects.SideEffects, "mutation", _change),
         around(an_object, "has_key_in_generic_dict", _has_own_entry),
         around(dicts.ConstDictVariable, "unpack_var_sequence", _unpack_dictionary),
         around(builder.VariableBuilder, "_wrap", _wrap),
@@ -150,7 +184,29 @@ def _wrap(wrap: Any, maker: Any, value: object) -> Any:
         maker.install_guards(_CHECKS.ID_MATCH)
     elif isinstance(variable, kinds.SkipFunctionVariable):
         maker.install_guards(_CHECKS.TYPE_MATCH)
+    elif isinstance(variable, kinds.ConstantVariable | kinds.TupleVariable):
+        _guard_beyond_equality(maker.source, value)
     return variable
+
+
+def _guard_beyond_equality(origin: Any, value: object) -> None:
+    """`(1, 2)` equals `(1.0, 2)`, and `0.0` equals `-0.0`."""
+    if type(value) is float and value == 0:
+        _guard(origin, functools.partial(_build_sign, value))
+    elif type(value) is tuple and kinds.ConstantVariable.is_literal(value):
+        for place, item in enumerate(value):
+            _guard(part := source.GetItemSource(origin, place), _CHECKS.TYPE_MATCH)
+            _guard_beyond_equality(part, item)
+
+
+def _build_sign(zero: float, maker: Any, guard: Any) -> None:
+    phase = maker.get_guard_manager(guard).lambda_manager(
+        python_lambda=cmath.phase,
+        source=f"phase({guard.name})",
+        example_value=cmath.phase(zero),
+        guard_manager_enum=guards.GuardManagerType.GUARD_MANAGER,
+    )
+    phase.add_equals_match_guard(cmath.phase(zero), [f"{guard.name} has another sign"])
 
 
 def _has_own_entry(has_key: Any, variable: Any, tx: Any, name: str) -> Any:
@@ -164,14 +220,34 @@ def _guard_own_entry(variable: Any, name: str) -> None:
     if name in vars(variable.value):
         _guard(source.AttrSource(variable.source, name), _CHECKS.HASATTR)
     else:
-        _guard(variable.source, functools.partial(_CHECKS.NOT_PRESENT_IN_GENERIC_DICT, attr=name))
+        _guard(variable.source, functools.partial(_build_absence, name))
+
+
+def _build_absence(name: str, maker: Any, guard: Any) -> None:
+    """torch 2.5 has this guard for modules alone."""
+    entries = maker.get_guard_manager(guard).get_generic_dict_manager(
+        source=f"{guard.name}.__dict__",
+        example_value=vars(maker.get(guard.name)),
+        guard_manager_enum=guards.GuardManagerType.GUARD_MANAGER,
+    )
+    entries.add_dict_contains_guard(False, name, [f"{guard.name} has gained {name}"])
 
 
 def _unpack_dictionary(unpack: Any, variable: Any, tx: Any) -> Any:
-    if variable.source:
-        ordered = tx.output.guard_on_key_order
-        ordered.add(variable.source if _ORDERS_BY_SOURCE else variable.source.name())
+    _guard_order(tx, variable)
     return unpack(variable, tx)
+
+
+def _change(note: Any, effects: Any, variable: Any) -> None:
+    """Dynamo may write a changed dictionary back whole, in the order that it has seen."""
+    if type(variable) in (dicts.ConstDictVariable, dicts.DefaultDictVariable):
+        _guard_order(symbolic_convert.InstructionTranslator.current_tx(), variable)
+    note(effects, variable)
+
+
+def _guard_order(tx: Any, dictionary: Any) -> None:
+    if origin := dictionary.source:
+        tx.output.guard_on_key_order.add(origin if _ORDERS_BY_SOURCE else origin.name())
 
 
 def _guard_sameness(_: Any, origin: Any, first_origin: Any) -> Any:
@@ -185,8 +261,16 @@ def _end_graph(end: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     """An object that the code changes must not turn out to be another one that it reads."""
     effects, alike = graph.side_effects, collections.defaultdict(list)
     for variable in effects.id_to_variable.values():
-        if isinstance(variable, _CONTAINERS) and _may_be_shared(variable.source):
+        if isinstance(variable, _CONTAINERS) and _may_be_shared(variable.source, graph):
             alike[class_of(variable)].append(variable)
+    for holder in (x for group in alike.values() for x in group):
+        is_object = isinstance(holder, kinds.UserDefinedObjectVariable)
+        entries = getattr(holder.value, "__dict__", None) if is_object else None
+        twin = effects.id_to_variable.get(id(entries))
+        if twin is not None and (effects.is_modified(holder) or effects.is_modified(twin)):
+            raise Refusal("a change to an object whose __dict__ is also used as a dictionary")
+    for variable in alike.get(collections.OrderedDict, ()):
+        _guard_own_order(graph, variable)
     for group in alike.values():
         if len(group) > 1 and any(map(effects.is_modified, group)):
             check = functools.partial(_build_distinctness, [x.source for x in group])
@@ -194,17 +278,41 @@ def _end_graph(end: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     return end(graph, *args, **kwargs)
 
 
-def _may_be_shared(origin: Any) -> bool:
+def _guard_own_order(graph: Any, ordered: Any) -> None:
+    """Dynamo's guard follows the order of insertion, which `move_to_end` leaves as it is."""
+    keys = [getattr(key, "vt", key) for key in getattr(ordered, "original_items", ordered.items)]
+    if len(keys) < 2 or not {ordered.source, ordered.source.name()} & graph.guard_on_key_order:
+        return
+    if not all(isinstance(key, kinds.ConstantVariable) for key in keys):
+        raise Refusal("a loop over an OrderedDict whose keys are not constants")
+    code = [f"list({ordered.source.name()}) == {[key.value for key in keys]!r}"]
+
+    def build(maker: Any, _: Any) -> None:
+        maker.add_python_lambda_leaf_guard_to_root(code, code)
+
+    graph.guards.add(ordered.source.make_guard(build))
+
+
+def _may_be_shared(origin: Any, graph: Any) -> bool:
     """A module's own tables are too many to compare, and annotations cannot be guarded."""
     if type(origin).__name__ == "SkipGuardSource":
         return False
+    if isinstance(origin, source.LocalSource):  # Each call makes its own `**keywords`.
+        code = graph.root_tx.f_code
+        resumed = resume_execution.ContinueExecutionCache.generated_code_metadata.get(code)
+        return bool(origin.local_name != inspect.getargs(resumed.code if resumed else code).varkw)
     return origin is not None and getattr(origin, "member", None) not in _PRIVATE_TABLES
 
 
 def _build_distinctness(origins: list[Any], maker: Any, _: Any) -> None:
     managers = list(map(maker.get_guard_manager_from_source, origins))
     names = [origin.name() for origin in origins]
-    guards.install_no_tensor_aliasing_guard(managers, names, ["two objects have become one"])
+    description = ["two objects have become one"]
+    if any(isinstance(manager, guards.DictGuardManager) for manager in managers):
+        ids = ", ".join(f"id({name})" for name in names)  # Those take no guard of the other kind.
+        maker.add_python_lambda_leaf_guard_to_root([f"len({{{ids}}}) == {len(names)}"], description)
+    else:
+        guards.install_no_tensor_aliasing_guard(managers, names, description)
 
 
 _CONTAINERS = (kinds.BaseListVariable, dicts.ConstDictVariable, kinds.UserDefinedObjectVariable)

@@ -12,13 +12,22 @@ import torch
 from torch import Tensor
 from torch._dynamo import exc, guards, output_graph, side_effects, source, symbolic_convert
 from torch._dynamo import variables as kinds
-from torch._dynamo.variables import base, builder, functions, misc
+from torch._dynamo.variables import base, builder, dicts, functions, misc
 
 from xla_optim.compat.dynamo.breaks import Cause, Refusal
 from xla_optim.compat.dynamo.patching import around
 from xla_optim.compat.tensors import is_plain
 
 _Ask = Callable[[Callable[[], object]], object]
+_CONTAINERS = (kinds.ListVariable, dicts.ConstDictVariable, dicts.SetVariable)
+_IN_PLACE = (
+    operator.iadd,
+    operator.imul,
+    operator.isub,
+    operator.iand,
+    operator.ior,
+    operator.ixor,
+)
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -28,6 +37,7 @@ class AllowList(NamedTuple):
     values: Collection[str]  # Kinds.
     changed_in_place: Collection[str]  # Kinds.
     assigned_to: Collection[str]  # Kinds whose attributes or contents may be set.
+    container_methods: Collection[str]  # Of lists, dictionaries and sets.
     builtins: Collection[object]
     tensor_attributes: Collection[str]
     tensor_questions: Collection[str]  # Methods that Dynamo answers itself.
@@ -86,17 +96,24 @@ class _Enforcer:
             raise Refusal(f"an object of type {type(value).__name__}", type(value))
         initialize(variable, value, **kwargs)
 
+    def call_class(self, call: Any, variable: Any, *args: Any) -> Any:
+        if hasattr(variable.value, "__del__"):  # It would run for Dynamo's example, and only then.
+            raise Refusal(f"an object of type {variable.value.__name__}", variable.value)
+        return call(variable, *args)
+
     def wrap(self, wrap: Any, maker: Any, value: Any) -> Any:
         origin = maker.source
         if isinstance(value, torch.optim.Optimizer):  # Dynamo's own model edits its options.
             return maker.wrap_user_defined(value)
-        if type(value) is _CACHED_FUNCTION and inspect.isfunction(value.__wrapped__):
-            if self._allowed.is_fixed_answer(value.__wrapped__):
-                maker.install_guards(guards.GuardBuilder.ID_MATCH)
-                return misc.LambdaVariable(functools.partial(self._answer, value), source=origin)
+        cached = value.__wrapped__ if type(value) is _CACHED_FUNCTION else None
+        if inspect.isfunction(cached) and self._allowed.is_fixed_answer(cached):
+            maker.install_guards(guards.GuardBuilder.ID_MATCH)
+            return misc.LambdaVariable(functools.partial(self._answer, value), source=origin)
         if not _is_changed_by_tracing(value):
-            with contextlib.suppress(exc.Unsupported):
+            try:
                 return wrap(maker, value)
+            except exc.Unsupported as error:
+                vars(error).update(is_heeded=True)
         guards.install_guard(origin.make_guard(guards.GuardBuilder.TYPE_MATCH))
         return Opaque(type(value), type(value), source=origin)
 
@@ -115,7 +132,16 @@ class _Enforcer:
     def assign(self, store: Any, effects: Any, variable: Any, name: str, value: Any) -> None:
         if kind_of(variable.realize()) not in self._allowed.assigned_to:
             raise Refusal(f"an assignment to .{name} of a {kind_of(variable.realize())}")
+        if isinstance(value, misc.DeletedVariable) and variable.source:
+            raise Refusal(f"the deletion of .{name}")
         store(effects, variable, name, value)
+
+    def call_container_method(
+        self, call: Any, variable: Any, tx: Any, name: str, *rest: Any
+    ) -> Any:
+        if name not in self._allowed.container_methods:
+            raise Refusal(f"the method {name} of a container")
+        return call(variable, tx, name, *rest)
 
     def call_builtin(self, call: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         function = builtin.fn
@@ -126,6 +152,10 @@ class _Enforcer:
             raise Refusal(f"a call of {function.__name__}", function)
         if function in (operator.is_, operator.is_not) and any(map(_is_unread_attribute, args)):
             raise Refusal("a test of an attribute that Dynamo has not read")
+        if function in _IN_PLACE and isinstance(args[0], _CONTAINERS):
+            name = f"__{function.__name__}__"
+            if name not in self._allowed.container_methods:
+                raise Refusal(f"the method {name} of a container")
         if function is getattr and isinstance(args[0], kinds.TensorVariable):
             self._check_tensor_attribute(args[1].as_python_constant())
         return call(builtin, tx, args, kwargs)
@@ -172,9 +202,13 @@ def held_to(allowed: AllowList, ask: _Ask) -> Iterator[None]:
     with (
         around(base.VariableTracker, "__init__", check.make_variable),
         around(kinds.UserDefinedObjectVariable, "__init__", check.make_object),
+        around(kinds.UserDefinedClassVariable, "call_function", check.call_class),
         around(builder.VariableBuilder, "_wrap", check.wrap),
         around(side_effects.SideEffects, "mutation", check.change),
         around(side_effects.SideEffects, "store_attr", check.assign),
+        around(kinds.ListVariable, "call_method", check.call_container_method),
+        around(dicts.ConstDictVariable, "call_method", check.call_container_method),
+        around(dicts.SetVariable, "call_method", check.call_container_method),
         around(kinds.BuiltinVariable, "call_function", check.call_builtin),
         around(functions.PolyfilledFunctionVariable, "call_function", check.call_imitation),
         around(kinds.TensorVariable, "call_method", check.call_tensor_method),

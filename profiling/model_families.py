@@ -234,8 +234,8 @@ def main():
         ran = [x for x in ours if x.verdict != "not run"]
         equal, fast = sum(x.verdict == "equal" for x in ran), sum(map(Outcome.is_fast, ran))
         print(
-            f"{library}: {len(ran)} of {len(ours)} run at this size on plain torch_xla. {equal} are equal, and "
-            f"{fast} take at most two recordings that hold every product."
+            f"{library}: {len(ran)} of {len(ours)} run at this size on plain torch_xla. "
+            f"{equal} are equal, and {fast} take at most two recordings that hold every product."
         )
     sys.exit(any(x.verdict not in ("equal", "not run") for x in outcomes.values()))
 

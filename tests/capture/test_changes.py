@@ -228,7 +228,8 @@ def test_python_state_and_side_effects_count_on_every_call():
         job.run(4).scale = 3.0
         job.losses.append(job.run(3).last)
 
-    assert len(compare(script, "step", kind=Logging, may_warn=True).losses) == 15
+    # The growing list cuts the recording, so the first pass has a forward node of its own.
+    assert len(compare(script, "step", nodes=3, kind=Logging, may_warn=True).losses) == 15
 
 
 def keep_a_copy(job):

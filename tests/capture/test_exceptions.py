@@ -124,7 +124,7 @@ def test_an_error_of_the_users_own(part):
     def script(job):
         for steps in (0, 3):
             with pytest.raises(RuntimeError) as raised:
-                job.run(steps).call(torch.ones(5, 3).to("xla"))
+                job.run(steps).call(torch.ones(()).to("xla"))
             job.run(1)
             assert "dynamo" not in type(raised.value).__module__
         with (

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import xla_optim
+from xla_optim import config
 
 from support.training import sync
 
@@ -148,7 +149,8 @@ def test_a_mistake_in_the_shapes_is_the_users_own_error_and_spoils_nothing():
     assert type(raised.value) is RuntimeError and "xla_optim" not in str(raised.value)
     metrics.clear_counters()
     train(model)
-    assert metrics.counter_value("CapturedNode") == 6
+    # Before 2.7, Dynamo never comes back to code that it has once left to Python.
+    assert metrics.counter_value("CapturedNode") == (6 if config.torch_release() > (2, 6) else None)
 
 
 @pytest.mark.parametrize(

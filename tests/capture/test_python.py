@@ -15,12 +15,13 @@ from xla_optim import config
 
 pytestmark = pytest.mark.xla
 
-# torch 2.5 leaves parts of these pieces to Python.
+# Earlier releases of torch leave parts of these pieces to Python.
 BEYOND_OLD_DYNAMO = """
     a_list_that_is_edited a_list_that_changes_in_its_loop a_read_only_mapping a_subclass_of_dict
     a_user_dict sets lazy_builtins a_generator text exceptions a_late_attribute_of_a_class
     a_bound_method_as_an_attribute a_function_attribute context_managers
-    modules_and_their_hooks
+    an_attribute_that_is_deleted
+    modules_and_their_hooks methods_of_containers a_dictionary_that_is_its_own_attributes
 """
 
 

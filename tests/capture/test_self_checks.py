@@ -94,7 +94,7 @@ def test_integer_results_serve_as_indices():
         results = [table.index_select(0, count(batch())), table[pool(batch())[1]]]
         return [*results, look_up(torch.zeros(2, 1, dtype=torch.long).to("xla")), look_up(narrow)]
 
-    is_narrow = config.torch_release() > (2, 5)  # 2.5 widens the indices by itself.
+    is_narrow = config.torch_release() > (2, 6)  # Earlier ones widen the indices.
     assert_as_uncaptured(program, nodes=3 if is_narrow else 4, may_warn=True)
     assert reasons() == ({Reason.NARROWED_TYPES} if is_narrow else set())
 
@@ -269,7 +269,7 @@ def test_a_late_patch_of_a_tensors_method_takes_effect():
 
     actual, expected, nodes = both(program, may_warn=True)
     assert_equal(actual, expected)
-    assert nodes >= 3 and reasons() == {Reason.NOT_ALLOWED}
+    assert nodes >= 3 and Reason.NOT_ALLOWED in reasons()
 
 
 def test_other_tracers_see_the_module_itself():

@@ -15,6 +15,7 @@ import types
 import typing
 from collections.abc import Callable
 from types import CodeType
+from typing import Any
 
 import torch
 
@@ -104,7 +105,7 @@ TENSOR_METHODS = _words(
 QUESTIONS = {
     *(torch.is_tensor, torch.numel, torch.is_floating_point, torch.is_complex, torch.promote_types),
     *(torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype),
-    *(torch.get_default_dtype, torch.jit.is_scripting, torch.jit.is_tracing, torch.jit.annotate),
+    *(torch.get_default_dtype, torch.jit.annotate),
     *(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.cuda.is_available),
     *(torch.overrides.has_torch_function, torch.overrides.has_torch_function_variadic),
     *(torch.overrides.has_torch_function_unary, torch.onnx.is_in_onnx_export),
@@ -136,14 +137,15 @@ def allow_list(may_inline: Callable[[CodeType, type | None], bool]) -> AllowList
     )
 
 
-def is_op(target: object) -> bool:
+def is_op(target: Any) -> bool:
     """Whether it only computes or overwrites values. Custom ops run on every call, as usual."""
     if isinstance(target, str):
         return target in TENSOR_METHODS or aten.computes_values(target)
     if functions.is_application(target):
         return True
     if inspect.isfunction(target):
-        if getattr(torch.Tensor, target.__name__, None) is target:
+        is_method = getattr(torch.Tensor, target.__name__, None) is target
+        if is_method:
             return _is_torchs(target) and is_op(target.__name__)
         return target.__module__ in _FUNCTIONAL_MODULES and _is_torchs(target)
     if target in OPERATORS or target in (getattr, abs) or xla_graphs.is_library_op(target):

@@ -8,6 +8,7 @@ from types import CodeType
 
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
 from xla_optim.compat import function_modes
@@ -19,7 +20,8 @@ from xla_optim.source_files import PACKAGE, TORCH, Owner, owner_of
 _OURS_TO_COMPILE = (f"{PACKAGE}capturing/entry_frames.py", f"{PACKAGE}tools/bench/")
 # Dynamo may trace these wrappers of ours, because they only pass the call on while it compiles.
 _TRANSPARENT = ("__torch_function__", "captured", "__call__", "__get__")
-_STEPPERS = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
+_STEPPERS = (torch.optim.Optimizer, LRScheduler, GradScaler)
+_METHOD_WRAPPER = torch.optim.Optimizer.zero_grad.__code__  # torch's, which turns Dynamo off.
 _STEP_FILES = (f"{TORCH}optim/", f"{TORCH}nn/utils/clip_grad.py")
 _STEP_CODES = tuple(
     function.__code__
@@ -56,8 +58,10 @@ def is_kept_out(code: CodeType, owner: type | None) -> bool:
     """Whether Dynamo must not trace this code: ours, an optimizer's, a scheduler's or backward."""
     if is_ours(code):
         return code.co_name not in _TRANSPARENT
-    is_method = owner is not None and issubclass(owner, _STEPPERS)
-    return is_method or code in _STEP_CODES or code.co_filename.startswith(_STEP_FILES)
+    is_steppers = owner is not None and issubclass(owner, _STEPPERS)
+    if is_steppers and (hasattr(owner, code.co_name) or code is _METHOD_WRAPPER):
+        return True
+    return code in _STEP_CODES or code.co_filename.startswith(_STEP_FILES)
 
 
 @functools.lru_cache(maxsize=1024)

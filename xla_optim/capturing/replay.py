@@ -114,7 +114,7 @@ class ForwardPass:
 
     def saved_inputs(self) -> list[Tensor | None]:
         """The saved inputs with their present values: autograd too sees a change to `.data`."""
-        found = [
+        found: list[Any] = [
             saved and saved[0] for saved in map(self._saved.get, range(len(self.recording.forms)))
         ]
         for place, (storage, bare) in zip(self.recording.viewed_inputs, self._viewed, strict=False):

@@ -18,6 +18,7 @@ PYBIND_CLASS = type(_private.DispatchKeySet)
 note_usage = _private._log_api_usage_once  # Every module's constructor calls it.
 # What torch's modules and common libraries ask, and whose answers cannot change during a compile.
 PRIVATE_QUESTIONS = (
+    *(torch._jit_internal.is_scripting, torch.jit._trace.is_tracing),
     *(torch._assert, _private._get_tracing_state, sizes._single, sizes._pair, sizes._triple),
     *(torch.fx._symbolic_trace.is_fx_tracing, torch._utils.is_compiling, note_usage),
     *([torch.compiler.is_exporting] if hasattr(torch.compiler, "is_exporting") else []),

@@ -58,7 +58,8 @@ def new_gpt2():
 
 
 def gpt2():
-    trains_as_usual(new_gpt2, text)
+    # Its first call logs once, which cuts the recording there.
+    trains_as_usual(new_gpt2, text, recordings=2)
 
 
 def llama_with_lora():
@@ -78,7 +79,9 @@ def t5():
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     config = tf.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
     # Its cache copies the config, which Dynamo cannot follow. Every product is still recorded.
-    trains_as_usual(lambda: tf.T5ForConditionalGeneration(config), text, may_warn=True)
+    trains_as_usual(
+        lambda: tf.T5ForConditionalGeneration(config), text, recordings=4, may_warn=True
+    )
 
 
 def bloom():
@@ -139,7 +142,8 @@ def accelerate_accumulates():
         job.optimizer = job.optimizer.optimizer
 
     for part in ("model", "step"):
-        compare(script, part, kind=Accelerated)
+        # accelerate's division of the loss is a recording of its own.
+        compare(script, part, nodes=2 if part == "model" else 4, kind=Accelerated)
 
 
 def lightning_step():

@@ -59,7 +59,7 @@ def sharding_inside_the_model():
             hlo = torch_xla._XLAC._get_xla_tensors_hlo([job.model(job.batch())])
         assert "devices=[1,4]" in hlo
 
-    check(keeps_the_annotation, "model", build=Marking)
+    check(keeps_the_annotation, "model", nodes=4, build=Marking)
 
 
 def fsdp_v2():
@@ -70,8 +70,8 @@ def fsdp_v2():
         layers = [SpmdFullyShardedDataParallel(nn.Linear(4, 4).to("xla"), mesh=MESH) for _ in "ab"]
         return nn.Sequential(layers[0], nn.Tanh(), layers[1])
 
-    for build in (outside, around_each_layer):
-        check(lambda job: None, "model", build=build)
+    for build, nodes in ((outside, 2), (around_each_layer, 4)):
+        check(lambda job: None, "model", nodes=nodes, build=build)
 
 
 run_checks(a_sharded_model, a_step_with_sharded_state, sharding_inside_the_model, fsdp_v2)

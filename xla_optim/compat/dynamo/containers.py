@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch._dynamo import output_graph, side_effects, symbolic_convert
@@ -98,7 +98,8 @@ class _Generators:
 
     def make(self, initialize: Any, generator: Any, *args: Any, **kwargs: Any) -> None:
         initialize(generator, *args, **kwargs)
-        self._made.append(generator)
+        if generator.code is not Sequence.__iter__.__code__:  # Its `try` only ends the loop.
+            self._made.append(generator)
 
     def end_graph(self, end: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         for tracer in (generator.inline_tracer for generator in self._made):

@@ -101,7 +101,7 @@ def _check_identity(first: fx.Node, second: fx.Node) -> None:
 
 
 def _possible_selves(node: fx.Node) -> list[fx.Node]:
-    """Some ops, such as `float()` or an idle dropout, return the very tensor that they are given."""
+    """Some ops, such as `float()` or an idle dropout, return the very tensor that they get."""
     found = [node]
     while isinstance(earlier := next(iter(found[-1].all_input_nodes), None), fx.Node):
         before, after = _example(earlier), _example(node)

@@ -101,7 +101,8 @@ def _rehearse(function: Any, tx: Any, args: list[Any]) -> None:
             result = call("forward", *args)
             call("setup_context", context, kinds.TupleVariable(args), result)
         attributes = tx.output.side_effects.store_attr_mutations
-        kept = dict(attributes.get(context, {}))
+        key = getattr(context, "mutable_local", context)  # As torch 2.5 files them.
+        kept = dict(attributes.get(key, {}))
         if "materialize_grads" in kept or _tensors(list(kept.values())):
             raise Refusal("it keeps a tensor on ctx, or changes how autograd calls it")
         results = result.items if isinstance(result, kinds.TupleVariable) else [result]
@@ -109,7 +110,7 @@ def _rehearse(function: Any, tx: Any, args: list[Any]) -> None:
             raise Refusal("it returns something other than tensors")
         if has_backward:
             call("backward", context, *(x.call_method(tx, "clone", [], {}) for x in results))
-        if any(x is not kept.get(name) for name, x in attributes.get(context, {}).items()):
+        if any(x is not kept.get(name) for name, x in attributes.get(key, {}).items()):
             raise Refusal("its backward changes ctx")
 
 

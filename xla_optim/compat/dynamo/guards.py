@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch._dynamo import (
     exc,
@@ -23,12 +24,14 @@ from torch._dynamo import (
 from torch._dynamo import variables as kinds
 from torch._dynamo.variables import builder, dicts, misc
 
+from xla_optim import config
 from xla_optim.compat.dynamo.breaks import Refusal
 from xla_optim.compat.dynamo.limits import class_of
 from xla_optim.compat.dynamo.patching import around
 from xla_optim.source_files import TORCH
 
 _CHECKS: Any = guards.GuardBuilder
+_NATIVE: Any = torch._C._dynamo.guards
 _OPERATOR_NAMES = {
     function: (f"__{name}__", f"__r{name}__")
     for function in vars(operator).values()
@@ -88,6 +91,8 @@ class _Guarding:
         if builtin.fn in _OPERATOR_NAMES and any(isinstance(x, kinds.TensorVariable) for x in args):
             for name in _OPERATOR_NAMES[builtin.fn]:
                 self._rely_on_tensors(name)
+        if builtin.fn is dict:
+            _guard_orders(tx, args)
         if builtin.fn is id and args[0].source:
             _guard(args[0].source, _CHECKS.ID_MATCH)
         if builtin.fn not in (getattr, hasattr) or not args[1].is_python_constant():
@@ -95,7 +100,7 @@ class _Guarding:
         holder, name = args[0].realize(), args[1].as_python_constant()
         read = functools.partial(call, builtin, tx, args, kwargs)
         if isinstance(holder, misc.SuperVariable):
-            owner = _namespace(holder.objvar) or class_of(holder.objvar)
+            owner: Any = _namespace(holder.objvar) or class_of(holder.objvar)
             self._watcher.note_lookup(owner, name)
         elif isinstance(holder, kinds.UserDefinedObjectVariable):
             return self._read_from_object(read, tx, holder, name)
@@ -117,7 +122,7 @@ class _Guarding:
         own = inspect.getattr_static(holder.value, name, None)
         if own is inspect.getattr_static(holder.value_type, name, holder):
             self._watcher.note_lookup(holder.value_type, name)
-            if inspect.isfunction(own) and not hasattr(holder, "get_source_by_walking_mro"):
+            if inspect.isfunction(own) and config.torch_release() < (2, 9):
                 _guard_own_entry(holder, name)  # Later versions do so themselves.
         if holder.source is None:
             holder.cls_source = holder.cls_source or _weak_source(tx, holder.value_type)
@@ -132,6 +137,9 @@ class _Guarding:
         if inspect.ismethod(own) and not is_new and isinstance(result, kinds.UserMethodVariable):
             result.source, result.source_fn = origin, source.AttrSource(origin, "__func__")
             _guard(result.source_fn, _CHECKS.CLOSURE_MATCH)
+            if result.obj.source is None:  # Before torch 2.8, for the method of another object.
+                bound_to = source.AttrSource(origin, "__self__")
+                result.obj = builder.VariableBuilder(tx, bound_to)(own.__self__)
         return result
 
 
@@ -149,6 +157,8 @@ def completed(watcher: Watcher) -> Iterator[None]:
         around(side_effects.SideEffects, "mutation", _change),
         around(an_object, "has_key_in_generic_dict", _has_own_entry),
         around(dicts.ConstDictVariable, "unpack_var_sequence", _unpack_dictionary),
+        around(dicts.ConstDictVariable, "call_method", _call_dictionary),
+        around(side_effects.SideEffects, "store_attr", _assign),
         around(builder.VariableBuilder, "_wrap", _wrap),
         around(builder, "make_dupe_guard", _guard_sameness),
     ):
@@ -238,6 +248,27 @@ def _unpack_dictionary(unpack: Any, variable: Any, tx: Any) -> Any:
     return unpack(variable, tx)
 
 
+def _call_dictionary(call: Any, variable: Any, tx: Any, name: str, args: Any, *rest: Any) -> Any:
+    if name in ("update", "__or__", "copy"):
+        _guard_orders(tx, [variable, *args])
+    return call(variable, tx, name, args, *rest)
+
+
+def _guard_orders(tx: Any, copied: Any) -> None:
+    """A copy keeps the order, which torch 2.6 does not guard."""
+    for variable in copied:
+        if type(variable.realize()) in (dicts.ConstDictVariable, dicts.DefaultDictVariable):
+            _guard_order(tx, variable.realize())
+
+
+def _assign(store: Any, effects: Any, holder: Any, *rest: Any) -> None:
+    """Before torch 2.8, Dynamo forgets to repeat this for a mapping."""
+    is_object = isinstance(holder, kinds.UserDefinedObjectVariable)
+    if is_object and holder.source and holder.value not in effects:
+        raise Refusal(f"an assignment to a {holder.value_type.__name__}")
+    store(effects, holder, *rest)
+
+
 def _change(note: Any, effects: Any, variable: Any) -> None:
     """Dynamo may write a changed dictionary back whole, in the order that it has seen."""
     if type(variable) in (dicts.ConstDictVariable, dicts.DefaultDictVariable):
@@ -263,6 +294,7 @@ def _end_graph(end: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     for variable in effects.id_to_variable.values():
         if isinstance(variable, _CONTAINERS) and _may_be_shared(variable.source, graph):
             alike[class_of(variable)].append(variable)
+    holder: Any
     for holder in (x for group in alike.values() for x in group):
         is_object = isinstance(holder, kinds.UserDefinedObjectVariable)
         entries = getattr(holder.value, "__dict__", None) if is_object else None
@@ -308,11 +340,11 @@ def _build_distinctness(origins: list[Any], maker: Any, _: Any) -> None:
     managers = list(map(maker.get_guard_manager_from_source, origins))
     names = [origin.name() for origin in origins]
     description = ["two objects have become one"]
-    if any(isinstance(manager, guards.DictGuardManager) for manager in managers):
+    if any(isinstance(manager, _NATIVE.DictGuardManager) for manager in managers):
         ids = ", ".join(f"id({name})" for name in names)  # Those take no guard of the other kind.
         maker.add_python_lambda_leaf_guard_to_root([f"len({{{ids}}}) == {len(names)}"], description)
     else:
-        guards.install_no_tensor_aliasing_guard(managers, names, description)
+        _NATIVE.install_no_tensor_aliasing_guard(managers, names, description)
 
 
 _CONTAINERS = (kinds.BaseListVariable, dicts.ConstDictVariable, kinds.UserDefinedObjectVariable)

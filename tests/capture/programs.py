@@ -4,6 +4,7 @@
 """
 
 import gc
+import os
 import random
 import sys
 import traceback
@@ -107,6 +108,8 @@ def check(seed):
 
 
 if __name__ == "__main__":
+    # XLA:CPU runs out of memory mappings if it keeps thousands of programs.
+    os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "32")
     first, count = map(int, sys.argv[1:])
     failed = []
     for seed in range(first, first + count):

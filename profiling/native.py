@@ -169,8 +169,8 @@ def report_features(shapes, device, rounds):
         theirs.step()
 
     narrow = {
+        "the default rounding": {},
         "rounding=kahan": {"rounding": "kahan"},
-        "rounding=stochastic": {"rounding": "stochastic"},
         "master_weights": {"master_weights": True},
     }
     steps = {

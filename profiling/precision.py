@@ -17,10 +17,10 @@ import xla_optim
 LENGTH, WIDTH, BATCH = 32, 64, 16
 MODES = {
     "float32": (torch.float32, {}),
-    "bfloat16": (torch.bfloat16, {}),
+    'rounding="nearest", as in torch.optim': (torch.bfloat16, {"rounding": "nearest"}),
     "master_weights=True": (torch.bfloat16, {"master_weights": True}),
     'rounding="kahan"': (torch.bfloat16, {"rounding": "kahan"}),
-    'rounding="stochastic"': (torch.bfloat16, {"rounding": "stochastic"}),
+    "bfloat16 by default": (torch.bfloat16, {}),
 }
 
 

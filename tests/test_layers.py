@@ -12,7 +12,7 @@ from support.training import run_python
 PACKAGE = Path(xla_optim.__file__).parent
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    "config source_files startup",
+    "config source_files startup notices",
     "build_cache",
     "compat shim",
     "capturing orphans",
@@ -20,12 +20,14 @@ LAYERS = [
     "ops rule",
     "transforms",
     "options",
+    "arguments",
     "backends",
     "state",
     "step",
     "optimizer",
     "optimizers",
     "conversion combination clipping run_options",
+    "stand_in",
     "swap",
     "__init__",
     "tools __main__",

@@ -1,13 +1,11 @@
 """Drop-in PyTorch optimizers that trace in milliseconds on XLA."""
 
 import importlib
-import warnings
 from typing import TYPE_CHECKING, Any
 
-from xla_optim import config, ops, shim
+from xla_optim import config, ops, run_options, shim
 from xla_optim.clipping import clip_grad_norm_
 from xla_optim.combination import combine
-from xla_optim.compat import xla_runtime
 from xla_optim.conversion import convert
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer
@@ -76,8 +74,7 @@ __all__ = [
 ]
 
 config.check_environment()
-if _mismatch := xla_runtime.version_mismatch():
-    warnings.warn(_mismatch, stacklevel=2)
+run_options.parse([config.run_options()])
 shim.apply_environment()
 if config.capture():  # A launcher's workers are not started by `xla-optim run`.
     swap_optimizers()

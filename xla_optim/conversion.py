@@ -39,7 +39,7 @@ def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
     """Our equivalent of `optimizer`. The two share their groups, their state and their step hooks,
     so a scheduler that was built on the original keeps acting.
     """
-    kind: type = vars(type(optimizer)).get("_xla_optim_replaces") or type(optimizer)
+    kind: type = vars(type(optimizer)).get("_xla_optim_mirrors") or type(optimizer)
     if isinstance(optimizer, Optimizer) and kind is type(optimizer):
         return optimizer
     ours = equivalent(kind)
@@ -53,6 +53,8 @@ def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
             "AdamWScheduleFree and prodigyopt's Prodigy are known. "
             "A subclass or another optimizer may compute something else."
         )
+    if isinstance(optimizer, Optimizer):
+        optimizer._xla_optim_disclose()
     accepted = inspect.signature(ours).parameters
     defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
     converted: Optimizer = ours([dict(group) for group in optimizer.param_groups], **defaults)

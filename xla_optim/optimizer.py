@@ -4,18 +4,17 @@ Subclasses and wrappers may use any attribute name that torch leaves free. So th
 functions, and nothing of ours goes through a public name on the instance.
 """
 
-import contextlib
 import functools
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from xla_optim import config, options
+from xla_optim import arguments, config, options
 from xla_optim.backends.eager.tensor import Work, finish
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.compat import step_hooks
@@ -71,8 +70,9 @@ class Optimizer(torch.optim.Optimizer):
         skip_nonfinite: Leaves everything as it is when a gradient has an inf or a NaN.
         state_dtype: The dtype in which the rule's tensors are stored.
         state_bits: With 8, each of Adam's moments takes one byte for each element.
-        master_weights, rounding: Keep small updates of 16-bit parameters, in a float32 copy or by
-            "kahan" or "stochastic" rounding.
+        rounding: How 16-bit parameters take their updates: "stochastic", which is the default,
+            "kahan", or "nearest" as in torch.optim, which loses the small ones.
+        master_weights: Keeps a float32 copy of each 16-bit parameter instead.
         ema_decay: Keeps a moving average of the weights, for `averaged()`.
         per_shard: Accepts that a rule takes its norms over the shards of ZeRO or FSDP.
     """
@@ -81,22 +81,17 @@ class Optimizer(torch.optim.Optimizer):
     profile_hook_step: Any = staticmethod(step_hooks.with_hooks)
     _xla_optim_stepper: Stepper
     _xla_optim_transforms: ClassVar[tuple[type[Transform], ...]] = TRANSFORMS
-    # The next four are for the classes that `swap.py` puts in place of a script's own. They are
-    # the class that is replaced, and our options that it lacks, which are the script's own keys.
-    _xla_optim_replaces: ClassVar[type | None] = None
-    _xla_optim_hidden: ClassVar[frozenset[str]] = frozenset()
-    # The options that `xla-optim run --option` has turned on, unseen by the script.
-    _xla_optim_forced: ClassVar[Mapping[str, Any]] = {}
-    # The options that it takes from the constructor alone, whatever a group says.
-    _xla_optim_ungrouped: ClassVar[frozenset[str]] = frozenset()
+    # Another library's class, which this one subclasses only so that `isinstance` holds.
+    _xla_optim_mirrors: ClassVar[type | None] = None
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
         rule = _rule_of(self)
         merged = options.merge(type(self).__name__, defaults, keywords, rule.extra_options)
         opted_in = frozenset(name for name in options.OPT_IN if options.is_set(keywords, name))
+        arguments.check(type(self), rule, merged)
         recipe = Recipe(type(self).__name__, rule, self._xla_optim_transforms, merged, opted_in)
         recipe.rule.check_options(merged)
-        self._xla_optim_stepper = _new_stepper(self, recipe)
+        self._xla_optim_stepper = Stepper(recipe)
         _past_torchs_class(self).__init__(params, merged)
         self._xla_optim_stepper.shared.note_counts(groups_of(self))
 
@@ -126,17 +121,13 @@ class Optimizer(torch.optim.Optimizer):
         stepper.restart(stepper.shared)
         init_state(self, lambda param: bool(self.state.get(param)))
 
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> weights.Swap:
         """Inside the block the parameters hold their moving average. Needs `ema_decay`."""
         stepper = _stepper(self)
         if not any("ema_decay" in recipe.opted_in for recipe in stepper.recipes(self.param_groups)):
             raise RuntimeError("averaged() needs an optimizer that was built with ema_decay=")
         params = list(dict.fromkeys(entry.param for entry in entries(self.param_groups)))
-        pairs = average.averages(params, self.state, counts.read)
-        swapped = weights.swapped([param for param, _ in pairs], [value for _, value in pairs])
-        with weights.reserved(params), swapped:
-            yield
+        return weights.Swap(lambda: average.averages(params, self.state, counts.read), params)
 
     @_assignable_property
     def grad_norm(self) -> Tensor | None:
@@ -167,11 +158,14 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError(closed)
         names = _split_off_names(param_group, self.param_groups)
         if self.param_groups and isinstance(param_group, dict):
-            options.inherit_whole_optimizer(groups_of(self)[0], param_group)
+            first = self.param_groups[0]
+            options.inherit_whole_optimizer(first, self._xla_optim_read([first])[0], param_group)
         super().add_param_group(param_group)
         try:
-            first, new = _without_hidden(self, [self.param_groups[0], param_group])
-            _stepper(self).recipe.check_group(new, len(self.param_groups) - 1)
+            first, new = self._xla_optim_read([self.param_groups[0], param_group])
+            index = len(self.param_groups) - 1
+            arguments.check(type(self), _rule_of(self), new, f" in group {index}")
+            _stepper(self).recipe.check_group(new, index)
             options.check_agreement([first, new])
             group_scalars.complete(_stepper(self).recipe, param_group, self.param_groups[0])
         except Exception:
@@ -214,13 +208,7 @@ class Optimizer(torch.optim.Optimizer):
         stepper, shared = _stepper(self), []
 
         def convert(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            saved = given.get("param_groups", [])
-            ours = given | {"param_groups": _without_hidden(self, saved)} if saved else given
-            loaded = loading.load(stepper, groups_of(self), self.state, ours)
-            for group, whole in zip(loaded.groups, saved, strict=True):
-                for name in self._xla_optim_hidden if self._xla_optim_forced else ():
-                    group.pop(name, None)
-                group.update({key: x for key, x in whole.items() if key in _ignored_keys(self)})
+            loaded = loading.load(stepper, groups_of(self), self.state, given)
             shared.append(loaded.shared)
             # torch installs state as it is under a key that the groups do not list.
             return {"state": loaded.state, "param_groups": loaded.groups}
@@ -256,14 +244,14 @@ class Optimizer(torch.optim.Optimizer):
             )
         # A subclass may have pickled torch's three keys alone.
         is_bare = len(plain) == len(state)
-        defaults = _defaults_of(self)
+        defaults = self._xla_optim_read_defaults()
         opted_in = frozenset(own.pop("asked", defaults.keys() & options.OPT_IN if is_bare else ()))
         recipe = Recipe(
             type(self).__name__, _rule_of(self), self._xla_optim_transforms, defaults, opted_in
         )
-        stepper = _new_stepper(self, recipe)
+        stepper = Stepper(recipe)
         stepper.restart(Shared(**own))
-        for saved in () if self._xla_optim_hidden else (self.defaults, *self.param_groups):
+        for saved in (defaults, *groups_of(self)):
             recipe.migrate(saved)
         for group in self.param_groups:
             recipe.rule.repair_group(
@@ -273,6 +261,16 @@ class Optimizer(torch.optim.Optimizer):
             stepper.shared.counters[SKIPPED_STEPS] = skipped
         self._xla_optim_stepper = stepper
         counts.bring_home(self.state)
+
+    def _xla_optim_read(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The groups as a step takes them. A subclass may show others, and override these three."""
+        return groups
+
+    def _xla_optim_read_defaults(self) -> dict[str, Any]:
+        return self.defaults
+
+    def _xla_optim_disclose(self) -> None:
+        """Makes `param_groups` hold all that a step takes, before another optimizer shares them."""
 
     @_assignable_property
     def _step_supports_amp_scaling(self) -> bool:
@@ -286,31 +284,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """The groups as a step reads them: without a script's own keys, and with forced options."""
-    return _without_hidden(optimizer, optimizer.param_groups)
-
-
-def _ignored_keys(optimizer: Optimizer) -> frozenset[str]:
-    return optimizer._xla_optim_hidden | optimizer._xla_optim_ungrouped
-
-
-def _defaults_of(optimizer: Optimizer) -> dict[str, Any]:
-    if not (hidden := optimizer._xla_optim_hidden):
-        return optimizer.defaults
-    return {key: x for key, x in optimizer.defaults.items() if key not in hidden}
-
-
-def _new_stepper(optimizer: Optimizer, recipe: Recipe) -> Stepper:
-    stepper = Stepper(recipe)
-    stepper.accepts_shards = optimizer._xla_optim_replaces is not None
-    return stepper
-
-
-def _without_hidden(optimizer: Optimizer, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    if not (hidden := _ignored_keys(optimizer)):
-        return groups
-    forced = optimizer._xla_optim_forced
-    return [{**{k: x for k, x in group.items() if k not in hidden}, **forced} for group in groups]
+    return optimizer._xla_optim_read(optimizer.param_groups)
 
 
 def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
@@ -321,7 +295,7 @@ def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
 def _past_torchs_class(optimizer: Optimizer) -> Any:
     """`super()`, but skipping torch's class for this rule, whose constructor differs."""
     bases = type(optimizer).__mro__[: type(optimizer).__mro__.index(torch.optim.Optimizer)]
-    known = (Optimizer, optimizer._xla_optim_replaces)
+    known = (Optimizer, optimizer._xla_optim_mirrors)
     skipped = [x for x in bases if x in known or x.__module__.startswith("torch.optim")]
     return super(skipped[-1], optimizer)
 
@@ -337,7 +311,7 @@ def _rule_of(optimizer: Optimizer) -> Rule:
 
 def _stepper(optimizer: Optimizer) -> Stepper:
     stepper = optimizer._xla_optim_stepper
-    stepper.recipe.defaults = _defaults_of(optimizer)  # A wrapper may have replaced them.
+    stepper.recipe.defaults = optimizer._xla_optim_read_defaults()  # A wrapper may replace them.
     return stepper
 
 

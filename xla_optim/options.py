@@ -75,7 +75,7 @@ def check_group(
     where, ours = f" in group {index}", in_force(group, opted_in)
     for name, default in defaults.items():
         if name not in DEFAULTS:
-            _check_kind(name, default, group.get(name, default), where)
+            check_kind(name, default, group.get(name, default), where)
     for name in FLAGS:
         _check_flag(name, ours[name], where)
     for kind in TRANSFORMS:
@@ -84,7 +84,7 @@ def check_group(
         if ours["fused"]:
             raise RuntimeError("`fused` does not support `differentiable`")
         for name in FEATURES:
-            if is_set(ours, name):
+            if is_set(ours, name) and (name, ours[name]) != ("rounding", "nearest"):
                 raise ValueError(f"differentiable=True cannot be combined with {name}")
 
 
@@ -97,7 +97,7 @@ def check_number(name: str, value: Any, where: str = "") -> None:
         raise TypeError(f"Option {name!r}{where} must be a number, not {value!r}.{hint}")
 
 
-def _check_kind(name: str, default: Any, value: Any, where: str) -> None:
+def check_kind(name: str, default: Any, value: Any, where: str) -> None:
     is_wrong = _is_number(default) and isinstance(value, str | Mapping | torch.Tensor)
     if isinstance(default, bool):
         _check_flag(name, value, where)
@@ -107,7 +107,7 @@ def _check_kind(name: str, default: Any, value: Any, where: str) -> None:
         if isinstance(value, str | numbers.Real):
             raise TypeError(f"Option {name!r}{where} must be {len(default)} numbers, not {value!r}")
         for item in value if isinstance(value, tuple | list) else ():
-            _check_kind(name, 0.0, item, where)
+            check_kind(name, 0.0, item, where)
 
 
 def _is_number(value: Any) -> bool:
@@ -119,10 +119,12 @@ def _check_flag(name: str, value: Any, where: str) -> None:
         raise TypeError(f"Option {name!r}{where} must be True or False, not {value!r}")
 
 
-def inherit_whole_optimizer(first: Mapping[str, Any], new: dict[str, Any]) -> None:
+def inherit_whole_optimizer(
+    first: Mapping[str, Any], as_read: Mapping[str, Any], new: dict[str, Any]
+) -> None:
     """A new group takes these from the first, where they may have changed since construction."""
     for name in WHOLE_OPTIMIZER:
-        if name in first:
+        if name in first and name in as_read:
             new.setdefault(name, first[name])
 
 

@@ -78,6 +78,9 @@ class Rule:
     second_moment: ClassVar[str | None] = None
     """The names of the averages of the gradient and of its square, for `state_bits` to store."""
 
+    too_fine_for_8_bits: ClassVar[tuple[str, ...]] = ()
+    """Flags under which `state_bits` is refused."""
+
     def second_moment_decay(self, hyper: Hyper) -> Operand:
         """The factor by which the second moment shrinks in a step without a gradient."""
         decay: Operand = hyper.betas[1]

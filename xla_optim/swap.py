@@ -4,37 +4,37 @@ The classes keep their names and places, so imports, subclasses and `isinstance`
 calling the very class gives an instance of a subclass that is ours.
 """
 
-import contextlib
 import functools
 import inspect
 import itertools
-import operator
 import re
 import sys
-from collections import defaultdict
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MethodType, ModuleType
-from typing import Any, SupportsIndex
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
 
 from xla_optim import config, optimizers, options, run_options, shim, startup
 from xla_optim.clipping import swap_clipping
 from xla_optim.compat import step_hooks
 from xla_optim.conversion import equivalent
-from xla_optim.optimizer import Optimizer
-from xla_optim.orphans import warn_of_orphans
+from xla_optim.notices import notify, notify_once
+from xla_optim.optimizer import Optimizer, groups_of
+from xla_optim.stand_in import StandIn
 from xla_optim.startup.xla_optim_imports import after_import
-from xla_optim.state import checkpoint, recoding
 from xla_optim.state.shared import COUNTERS
 
 # torch puts these into every group, but reads them from the constructor alone.
 _UNGROUPED = {"initial_accumulator_value"}
 
-_stand_ins: dict[type, type["StandIn"]] = {}
-_forced: dict[str, Any] = {}
+_stand_ins: dict[type, type[StandIn]] = {}
+_checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+_TORCHS_TABLES = ("state", "param_groups")
 
 
 def swap_optimizers(*, capture: bool = False, options: Mapping[str, Any] | None = None) -> None:
@@ -48,7 +48,9 @@ def swap_optimizers(*, capture: bool = False, options: Mapping[str, Any] | None 
     if not isinstance(capture, bool):
         raise TypeError(f"capture must be True or False, not {capture!r}")
     export_settings(capture=capture, texts=run_options.as_texts(options or {}))
-    _forced.update(run_options.parse([config.run_options()]))
+    run_options.forced.update(run_options.parse([config.run_options()]))
+    if run_options.forced:
+        _watch_other_optimizers()
     shim.apply_environment()
     for name in optimizers.BY_NAME:
         _swap(getattr(torch.optim, name, None))
@@ -82,48 +84,23 @@ def _after_torch_xla(_: ModuleType) -> None:
     if config.capture():
         from xla_optim.capturing import automatic  # Only now, since Dynamo is slow to import.
 
-        automatic.capture_trained_models(_print_notice)
+        automatic.capture_trained_models(notify)
 
 
-class StandIn(Optimizer):
-    """The base of the classes that a script gets when it constructs a swapped optimizer."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not _look_for_orphans.cache_info().currsize:
-            self.register_step_post_hook(_after_step)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A pickle names the program's own class, and so loads without us."""
-        if (kind := vars(type(self)).get("_xla_optim_replaces")) is None:  # A script's subclass.
-            return super().__reduce_ex__(protocol)
-        checkpoint.make_readable(self.state)
-        state = torch.optim.Optimizer.__getstate__(self)
-        is_torchs = kind.__module__.startswith("torch")  # Its step needs state of one dtype.
-        state["state"] = defaultdict(dict)
-        for param, entries in self.state.items():
-            if isinstance(param, torch.Tensor):
-                entries = recoding.as_floats(self.rule, entries, param)
-                flat = {
-                    x: entries[x].flatten() for x in self.rule.flat_in_checkpoints if x in entries
-                }
-                entries = entries | flat if flat else entries
-            state["state"][param] = _with_torchs_dtypes(param, entries) if is_torchs else entries
-        return operator.methodcaller("__new__", kind), (kind,), state
+@functools.cache
+def _watch_other_optimizers() -> None:
+    register_optimizer_step_pre_hook(_check_forced_options)
 
 
-def _with_torchs_dtypes(param: Any, entries: Any) -> Any:
-    if getattr(param, "dtype", None) is not torch.float16:
-        return entries
-    return tree_map_only(torch.Tensor, lambda x: x.half() if x.ndim else x, entries)
-
-
-def _after_step(*_: Any) -> None:
-    if not torch.compiler.is_compiling():
-        _look_for_orphans()
-
-
-_look_for_orphans = functools.cache(warn_of_orphans)
+def _check_forced_options(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling() or isinstance(optimizer, StandIn) or optimizer in _checked:
+        return
+    inside = tree_leaves([x for key, x in vars(optimizer).items() if key not in _TORCHS_TABLES])
+    if not any(isinstance(x, torch.optim.Optimizer) for x in inside):  # A wrapper passes it on.
+        groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else [{}]
+        own = [name for name in run_options.forced if any(name in group for group in groups)]
+        run_options.check_unswapped(optimizer, "which is not swapped", apart_from=own)
+    _checked.add(optimizer)
 
 
 class _StepUnlessPatched:
@@ -148,8 +125,19 @@ class _StepUnlessPatched:
             return functools.partial(self._ours, optimizer)  # Dynamo cannot bind a method.
         if not self.is_patched():
             return MethodType(self._ours, optimizer)
-        _notify_once(f"going back to {self._kind.__name__}'s own step, which has been patched")
-        return self._kind.step.__get__(optimizer, owner)
+        notify_once(f"going back to {self._kind.__name__}'s own step, which has been patched")
+        patched = self._kind.step.__get__(optimizer, owner)
+        if not run_options.forced:
+            return patched
+
+        @functools.wraps(self._ours)
+        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            why = "whose step has been patched since it was made"
+            idle = [x for x in run_options.forced if all(x not in y for y in groups_of(optimizer))]
+            run_options.check_unswapped(optimizer, why, apart_from=idle, is_strict=True)
+            return patched(*args, **kwargs)
+
+        return MethodType(step, optimizer)
 
 
 def _parts_of_step(kind: Any) -> list[tuple[Any, str]]:
@@ -171,15 +159,16 @@ def _swap(kind: Any) -> None:
     # If a script's groups or calls use these names, they are the script's own, not our options.
     hidden = frozenset({*options.DEFAULTS, *ours.rule.extra_options, *COUNTERS} - theirs)
     accepted = {*inspect.signature(ours).parameters, *options.DEFAULTS} - hidden
+    defaults = {x.name: x.default for x in inspect.signature(ours).parameters.values()}
+    flags = [*options.FLAGS, *(name for name, x in defaults.items() if isinstance(x, bool))]
     bases = (StandIn, ours) if issubclass(ours, kind) else (StandIn, ours, kind)
     hooked: Any = Optimizer.profile_hook_step(inspect.unwrap(ours.step))
     hooked.hooked = True
     step = _StepUnlessPatched(kind, hooked)
     members = {
-        "_xla_optim_replaces": kind,
+        "_xla_optim_mirrors": kind,
         "_xla_optim_hidden": hidden,
         "_xla_optim_ungrouped": frozenset(theirs & _UNGROUPED),
-        "_xla_optim_forced": _forced,
         "step": step,
         "__module__": __name__,
     }
@@ -194,18 +183,20 @@ def _swap(kind: Any) -> None:
     def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         if cls is kind and kind in _stand_ins:
             if unknown := sorted(kwargs.keys() - accepted):
-                _notify_once(f"keeping {library}.{kind.__name__}, which was given {unknown[0]}=")
-            elif text := [x for x in options.FLAGS if isinstance(kwargs.get(x), str)]:
-                _notify_once(
+                notify_once(f"keeping {library}.{kind.__name__}, which was given {unknown[0]}=")
+            elif text := [x for x in flags if isinstance(kwargs.get(x), str)]:
+                notify_once(
                     f"keeping {library}.{kind.__name__}, which was given text for {text[0]}="
                 )
             elif "fsdp_in_use" in theirs and (kwargs.get("fsdp_in_use") or _may_use_fsdp()):
-                _notify_once(f"keeping {library}.{kind.__name__}, which may have to serve FSDP")
+                notify_once(f"keeping {library}.{kind.__name__}, which may have to serve FSDP")
             elif step.is_patched() or _is_patched(kind.__init__):
-                _notify_once(f"keeping {library}.{kind.__name__}, whose methods have been replaced")
+                notify_once(f"keeping {library}.{kind.__name__}, whose methods have been replaced")
             else:
-                extras = "".join(f", with {text}" for text in run_options.as_texts(_forced))
-                _notify_once(
+                extras = "".join(
+                    f", with {text}" for text in run_options.as_texts(run_options.forced)
+                )
+                notify_once(
                     f"using xla_optim.{ours.__name__} in place of {library}.{kind.__name__}{extras}"
                 )
                 step_hooks.install_on(kind)  # A later patch of `step` must still run the hooks.
@@ -216,12 +207,15 @@ def _swap(kind: Any) -> None:
 
 
 def _may_use_fsdp() -> bool:
-    """prodigyopt adds up its sums over the ranks of torch's first FSDP, which runs only on CUDA."""
+    """prodigyopt adds up its sums over the ranks of torch's first FSDP, which runs only on CUDA.
+
+    After a bare `init_process_group()` the back end reads "undefined", and may be NCCL.
+    """
     distributed = torch.distributed
     return (
         distributed.is_available()
         and distributed.is_initialized()
-        and "nccl" in distributed.get_backend()
+        and distributed.get_backend() not in ("gloo", "xla")
     )
 
 
@@ -231,11 +225,3 @@ def _is_patched(method: Any) -> bool:
     if not home.startswith(("torch.", "torch_xla.", "transformers.", "prodigyopt.", "typing")):
         return True
     return hasattr(method, "__wrapped__") and _is_patched(method.__wrapped__)
-
-
-def _print_notice(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # The script may have closed the stream.
-        print(f"xla-optim: {message}", file=sys.stderr)
-
-
-_notify_once = functools.cache(_print_notice)  # Once for each message.

@@ -180,3 +180,15 @@ def test_foreach_peaks_below_torchs(case):
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(case.ours) <= peak(case.reference)
+
+
+def test_many_graphs_keep_no_more_than_a_few(device):
+    optimizer = warm_up(
+        xla_optim.SGD(make_params(SHAPES, device), max_grad_norm=1.0, foreach=True), 1
+    )
+    watched = []
+    for step in range(12):
+        give_grads(params_of(optimizer), step)
+        captured(optimizer, nullcontext)
+        watched += map(weakref.ref, (params_of(optimizer)[0].grad, optimizer.grad_norm))
+    assert sum(ref() is not None for ref in watched) == 3

@@ -104,7 +104,8 @@ def check(seed):
     actual, expected, nodes = both(program, may_warn=not is_whole)
     assert_same_outcome(actual, expected)
     # Around anything that is left to Python, at least the two layers are recorded.
-    assert nodes == 2 * CALLS if is_whole else nodes >= 4 * CALLS, nodes
+    is_cut = any(make.reason for make in makers if make is not PIECES["a_lazy_module"])
+    assert nodes == 2 * CALLS if is_whole else nodes >= (4 if is_cut else 2) * CALLS, nodes
 
 
 if __name__ == "__main__":

@@ -146,3 +146,18 @@ NODES = {
 @pytest.mark.parametrize("script", NODES)
 def test_the_results_are_those_of_the_uncaptured_run(script):
     assert_as_uncaptured(script, nodes=NODES[script], may_warn=True)
+
+
+def test_an_input_that_is_changed_through_a_view_of_it():
+    def change_and_read(view, whole):
+        view.mul_(2)
+        return whole.sum() + view.sum()
+
+    def program(wrap):
+        call, results = wrap(change_and_read), []
+        for is_shared in (False, True):
+            whole, other = (torch.arange(4.0).to("xla") for _ in range(2))
+            results += [call((whole if is_shared else other)[:2], whole), whole]
+        return results
+
+    assert_as_uncaptured(program, nodes=1, may_warn=True)

@@ -18,6 +18,12 @@ def test_spmd(job, tmp_path):
 
 
 @pytest.mark.xla
+def test_one_host_of_a_pod(tmp_path):
+    env = {"CPU_NUM_DEVICES": "4"} | QUICK_COMPILE
+    assert "passed" in run_python("-m", "support.offline", JOBS / "pod.py", tmp_path, env=env)
+
+
+@pytest.mark.xla
 def test_launch_zero_and_fsdp():
     assert "passed" in run_python("-m", "support.offline", JOBS / "replicas.py")
 

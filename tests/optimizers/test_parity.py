@@ -79,6 +79,8 @@ def test_narrow_dtypes_compute_in_float32(case, backend, dtype, monkeypatch):
     """Each step equals a float32 step from the same rounded values, rounded once."""
     case = case.in_dtype(dtype)
     ours = build(case, backend, dtype, monkeypatch)
+    if backend == "aten":
+        ours.param_groups[0]["rounding"] = "nearest"
     reference = case.reference(make_params(case.shapes, via=dtype))
     for step in range(8):
         actual = snapshot(train(ours, 1, start=step))

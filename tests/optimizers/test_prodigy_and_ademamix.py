@@ -223,3 +223,22 @@ def test_ademamix_follows_pytorch_optimizer(warmup, backend, monkeypatch):
             for group in theirs.param_groups:
                 group["t_alpha_beta3"] = None
     torch.testing.assert_close(weights(ours), weights(theirs), rtol=1e-4, atol=1e-5)
+
+
+def test_a_limited_estimate_catches_up_with_its_earlier_maximum(prodigyopt):
+    ours, theirs = (
+        descend(kind(make_params(SHAPES), growth_rate=1.02), 10)
+        for kind in (xla_optim.Prodigy, prodigyopt.Prodigy)
+    )
+    for optimizer in (ours, theirs):
+        optimizer.param_groups[0].update(d_max=5.0, d_coef=1e-9)
+        descend(optimizer, 5, start=10)
+    for key in ("d", "d_max"):
+        assert float(ours.param_groups[0][key]) == pytest.approx(theirs.param_groups[0][key], 1e-2)
+
+
+def test_a_new_group_shows_the_estimate_so_far():
+    optimizer = descend(xla_optim.Prodigy(make_params(SHAPES)), 10)
+    optimizer.add_param_group({"params": make_params([(2,)])})
+    first, new = optimizer.state_dict()["param_groups"]
+    assert (new["k"], new["d"]) == (10, first["d"]) and new["d"] > 1e-5

@@ -1,9 +1,11 @@
 """`swap_optimizers`, which is what `xla-optim run` does."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import io
+import json
 import pickle
 import sys
 
@@ -11,11 +13,20 @@ import pytest
 import torch
 
 import xla_optim
-from xla_optim import clipping, config, swap
+from xla_optim import clipping, config, notices, run_options, stand_in, swap
 from xla_optim.tools.cli import main
 
 from support import cases
-from support.training import assert_same, give_grads, make_params, params_of, snapshot, sync, train
+from support.training import (
+    assert_same,
+    give_grads,
+    make_params,
+    params_of,
+    snapshot,
+    sync,
+    train,
+    xla_counts,
+)
 
 SCRIPTS_OWN = {"max_grad_norm": 1e-3, "rounding": "up", "ema_decay": 0.5, "skipped_steps": "a"}
 
@@ -28,11 +39,11 @@ def swapped(monkeypatch):
     monkeypatch.setenv("XLA_OPTIM_OPTIONS", "")
     for name in filter(vars(torch.nn.utils).__contains__, clipping._REPLACEMENTS):
         monkeypatch.setattr(torch.nn.utils, name, getattr(torch.nn.utils, name))
-    swap._notify_once.cache_clear()
+    notices.notify_once.cache_clear()
     xla_optim.swap_optimizers()
     yield
     swap._stand_ins.clear()
-    swap._forced.clear()
+    run_options.forced.clear()
 
 
 @cases.over(cases.IN_TORCH)
@@ -167,7 +178,7 @@ def test_slices_are_refused_unless_asked_for_or_the_script_takes_them():
 
 
 def test_a_parameter_with_gradients_and_no_optimizer_is_named():
-    swap._look_for_orphans.cache_clear()
+    stand_in.look_for_orphans.cache_clear()
     model = type("Aaa", (torch.nn.Linear,), {})(2, 2)
     optimizer = torch.optim.SGD([model.weight])
     model(torch.ones(2)).sum().backward()
@@ -217,8 +228,9 @@ def test_options_apply_unseen_by_the_script_and_survive_loading():
     ours = train(torch.optim.AdamW(params, lr=0.01), 2)
     ours.load_state_dict(copy.deepcopy(ours.state_dict()))
     train(ours, 1, start=2)
-    assert ours.param_groups[0].keys().isdisjoint(swap._forced)
+    assert ours.param_groups[0].keys().isdisjoint(run_options.forced)
     swap._stand_ins.clear()
+    run_options.forced.clear()
     reference = torch.optim.AdamW(expected, lr=0.01)
     for step in range(3):
         give_grads(expected, step, via=torch.bfloat16)
@@ -233,6 +245,7 @@ def test_options_apply_unseen_by_the_script_and_survive_loading():
     [
         ("roundng=kahan", "Choose from: rounding, master_weights"),
         ("rounding=stocastic", "Choose one of: nearest, kahan, stochastic"),
+        ("max_grad_norm=1,0", "follows max_grad_norm"),
         ("max_grad_norm", "a positive number"),
         ("rounding=kahan,rounding=nearest", "given twice"),
         ("rounding=kahan, master_weights=true", "Choose one."),
@@ -242,3 +255,118 @@ def test_a_bad_option_is_refused_before_the_script_starts(command, text, message
     with pytest.raises(SystemExit, match="2"):
         main([command, "--option", text, __file__])
     assert message in capsys.readouterr().err
+
+
+def with_gradient_100(kind=None, **options):
+    param = torch.zeros(1, 1, requires_grad=True)
+    param.grad = torch.full((1, 1), 100.0)
+    return param, (kind or torch.optim.SGD)([param], lr=1, **options)
+
+
+@pytest.mark.parametrize("change", [xla_optim.convert, xla_optim.combine])
+def test_options_outlast_a_conversion(change):
+    xla_optim.swap_optimizers(options={"max_grad_norm": 1})
+    param, optimizer = with_gradient_100()
+    change(optimizer).step()
+    assert param.item() == pytest.approx(-1)
+    _, optimizer = with_gradient_100()
+    optimizer.param_groups[0]["max_grad_norm"] = 5
+    with pytest.raises(ValueError, match="run has set max_grad_norm=1"):
+        change(optimizer)
+
+
+@pytest.mark.parametrize(("name", "value"), [("max_grad_norm", 1), ("state_bits", 8)])
+def test_a_late_patch_that_would_lose_an_option_is_an_error(name, value, monkeypatch):
+    xla_optim.swap_optimizers(options={name: value})
+    param, optimizer = with_gradient_100(torch.optim.Adam)
+    step = torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: step(self))
+    with pytest.raises(RuntimeError, match=f"cannot apply {name}.*patched"):
+        optimizer.step()
+    assert param.item() == 0
+
+
+def test_an_optimizer_that_is_not_swapped_cannot_ignore_an_option(capsys):
+    xla_optim.swap_optimizers(options={"max_grad_norm": 1, "state_dtype": "bf16"})
+    param, optimizer = with_gradient_100(type("Own", (torch.optim.SGD,), {}))
+    with pytest.raises(RuntimeError, match=r"cannot apply max_grad_norm=1\.0 to Own"):
+        optimizer.step()
+    assert param.item() == 0
+    param, optimizer = with_gradient_100(xla_optim.SGD, max_grad_norm=2)
+    optimizer.step()
+    assert param.item() == pytest.approx(-2)
+    assert "state_dtype=torch.bfloat16 does not apply to SGD" in capsys.readouterr().err
+
+
+def test_eight_bits_apply_where_they_can(capsys):
+    xla_optim.swap_optimizers(options={"state_bits": 8})
+    params = make_params([(2, 2)] * 3)
+    adam = train(
+        torch.optim.AdamW([{"params": params[0]}, {"params": params[1], "amsgrad": True}]), 1
+    )
+    sgd = train(torch.optim.SGD(params[2:], momentum=0.9), 1)
+    for optimizer in (adam, sgd):
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert ["first_moment_codes" in adam.state[x] for x in params[:2]] == [True, False]
+    assert sgd.state[params[2]]["momentum_buffer"].dtype is torch.float32
+    lines = capsys.readouterr().err
+    assert "not apply where AdamW has amsgrad" in lines and "not apply where SGD has no" in lines
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_eight_bits_resume_from_a_distributed_checkpoint_of_floats(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    floats = train(torch.optim.AdamW(make_params([(9,)])), 2)
+    dcp.save(floats.state_dict(), checkpoint_id=tmp_path)
+    expected = xla_optim.AdamW(make_params([(9,)]), state_bits=8)
+    expected.load_state_dict(floats.state_dict())
+    xla_optim.swap_optimizers(options={"state_bits": 8})
+    codes = train(torch.optim.AdamW(make_params([(9,)])), 1)
+    dcp.load(contents := codes.state_dict(), checkpoint_id=tmp_path)
+    codes.load_state_dict(contents)
+    torch.testing.assert_close(snapshot(codes)["state"], snapshot(expected)["state"])
+
+
+def test_16_bit_weights_learn_unless_the_option_says_nearest():
+    def moved():
+        param = torch.ones(4096, dtype=torch.bfloat16, requires_grad=True)
+        optimizer, param.grad = torch.optim.SGD([param], lr=1e-3), torch.ones_like(param)
+        optimizer.step()
+        return 1 - param.float().mean().item()
+
+    assert moved() == pytest.approx(1e-3, rel=0.1)
+    xla_optim.swap_optimizers(options={"rounding": "nearest"})
+    assert moved() == 0
+
+
+def test_prodigy_shows_python_numbers(device):
+    prodigyopt = pytest.importorskip("prodigyopt")
+    theirs = train(prodigyopt.Prodigy(make_params([(9,)])), 4).param_groups[0]
+    swap._swap(prodigyopt.Prodigy)
+    given = {"params": make_params([(9,)], device)}
+    ours = train(prodigyopt.Prodigy([given]), 2)
+    assert isinstance(ours, xla_optim.Prodigy)
+    given["lr"] = 0.5
+    assert ours.param_groups[0]["lr"] == 0.5
+    given["lr"] = 1.0
+    ours.load_state_dict(ours.state_dict())
+    with xla_counts() if device == "xla" else contextlib.nullcontext() as counts:
+        train(ours, 2, start=2, after=lambda: list(ours.__getstate__()["param_groups"][0].items()))
+    assert device == "cpu" or counts.host_reads == 0
+    (group,) = ours.param_groups
+    for shown in (group, {**group}, dict(group), group.copy(), copy.deepcopy(group)):
+        numbers = json.loads(json.dumps({key: shown.get(key) for key in ("d", "d_max", "k")}))
+        assert numbers == pytest.approx({key: theirs[key] for key in numbers}, rel=1e-3)
+        assert isinstance(shown, dict) and type(shown["k"]) is int
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_kept"), [("undefined", True), ("nccl", True), ("gloo", False)]
+)
+def test_prodigy_is_left_alone_where_fsdp_may_run(backend, is_kept, monkeypatch):
+    prodigyopt = pytest.importorskip("prodigyopt")
+    swap._swap(prodigyopt.Prodigy)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: backend)
+    assert (type(prodigyopt.Prodigy(make_params([(3,)]))) is prodigyopt.Prodigy) == is_kept

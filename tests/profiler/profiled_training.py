@@ -7,6 +7,8 @@ import sys
 
 import torch
 
+from xla_optim.compat import xla_random, xla_writes
+
 # torch_xla's compile cache lasts as long as the process: new shapes make a test compile afresh.
 _unused_sizes = itertools.count(1009)
 
@@ -81,6 +83,9 @@ def hook_state():
     """Everything that the profiler changes while it runs."""
     from torch.optim import optimizer
 
+    if "torch_xla" in sys.modules:  # The first profile installs these for good.
+        xla_random.wrap_seed_bindings()
+        xla_writes.refresh_views_for_saving()
     bindings = getattr(sys.modules.get("torch_xla"), "_XLAC", sys)
     return (
         dict(vars(torch.Tensor)),

@@ -1,5 +1,6 @@
 """The profiler's advice is right, and is given once."""
 
+import contextlib
 import io
 import json
 import re
@@ -7,13 +8,14 @@ import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from profiled_training import Training, of_kind, source, sync
 
 import xla_optim
-from xla_optim.tools.profiler import profile, remedies
+from xla_optim.tools.profiler import meta_timer, probe, profile, recorder, remedies
 from xla_optim.tools.profiler.page import render_page
 from xla_optim.tools.profiler.text import render_text
 
@@ -89,6 +91,26 @@ def deep(value):
     return value
 
 
+class Clock:
+    """Time that passes only as ops are traced, or on request, whatever else the machine does."""
+
+    def __init__(self):
+        self.slept = 0.0
+
+    def sleep(self, seconds):
+        self.slept += seconds
+
+    def perf_counter(self):
+        from torch_xla.debug import metrics
+
+        ops = (metrics.counter_value(x) for x in metrics.counter_names() if x.startswith("xla::"))
+        self.slept += 1e-7
+        return self.slept + 3e-5 * sum(ops)
+
+
+CLOCK = Clock()
+
+
 def profile_of(kind, model=deep, wrap=lambda function: function, read=False, steps=9, **options):
     training = Training(kind, **options)
 
@@ -100,7 +122,11 @@ def profile_of(kind, model=deep, wrap=lambda function: function, read=False, ste
         training.optimizer.zero_grad()
         return loss.detach()
 
-    with profile() as report:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(recorder, "time", CLOCK))
+        for module in (meta_timer, probe):  # No single op is slow.
+            stack.enter_context(mock.patch.object(module, "time", mock.Mock(perf_counter=float)))
+        report = stack.enter_context(profile())
         for _ in range(steps):
             loss = step(training.sample())
             if read:
@@ -128,7 +154,7 @@ def test_a_captured_step_is_counted_and_not_told_to_capture():
 
 
 def test_slow_loading_is_not_put_down_to_tracing():
-    report = profile_of(xla_optim.Adam, lambda value: time.sleep(0.1) or value)
+    report = profile_of(xla_optim.Adam, lambda value: CLOCK.sleep(0.1) or value)
     assert report.advice == []
 
 

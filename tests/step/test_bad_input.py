@@ -188,7 +188,9 @@ from xla_optim.tools.cli import main
 print("status", main(["doctor"]), main(["bench"]))
 """
     output = run_python("-c", script, cwd=tmp_path)
-    assert output.count(f"torch {torch.__version__} and torch_xla 2.3.0 do not match") == 2
+    assert (
+        output.count(f"torch {torch.__version__} and torch_xla 2.3.0 do not match") == 1
+    )  # By doctor.
     assert "status 1 2" in output
 
 
@@ -202,3 +204,49 @@ assert not torch.cuda.is_initialized()
 print([name for name in ("torch_xla", "torch._dynamo", "triton") if name in sys.modules])
 """
     assert run_python("-c", script).strip() == "[]"
+
+
+@pytest.mark.xla
+def test_a_torch_xla_that_imports_is_used_whatever_its_version():
+    script = """
+import importlib.metadata, warnings, torch
+real = importlib.metadata.version
+importlib.metadata.version = lambda name: "2.1.0+git" if name == "torch_xla" else real(name)
+with warnings.catch_warnings(record=True) as caught:
+    import xla_optim
+assert not caught
+import torch_xla
+param = torch.zeros(1).to("xla").requires_grad_()
+param.grad = torch.ones(1).to("xla")
+xla_optim.SGD([param], lr=0.5).step()
+print(param.item())
+"""
+    assert run_python("-c", script).strip() == "-0.5"
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("LAMB", "trust_ratio", "false"),
+        ("Adam", "amsgrad", "false"),
+        ("SGD", "nesterov", "no"),
+        ("SGD", "dampening", "0.1"),
+        ("Muon", "ns_steps", "5"),
+        ("Muon", "ns_coefficients", 3.0),
+        ("Adafactor", "eps", 1e-3),
+        ("TransformersAdafactor", "beta1", "0.5"),
+        ("Prodigy", "decouple", "False"),
+        ("AdamWScheduleFree", "r", "1"),
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(name, option, value):
+    kind, params = getattr(xla_optim, name), make_params([(2, 2)])
+    with pytest.raises(TypeError, match=f"'{option}' must be"):
+        kind(params, **{option: value})
+    with pytest.raises(TypeError, match=f"'{option}' in group 0 must be"):
+        kind([{"params": params, option: value}])
+
+
+def test_bad_options_in_the_environment_fail_the_import():
+    with pytest.raises(AssertionError, match="ValueError: max_grad_norm='banana'"):
+        run_python("-c", "import xla_optim", env={"XLA_OPTIM_OPTIONS": "max_grad_norm=banana"})

@@ -90,7 +90,11 @@ def snapshot(optimizer):
 
 def assert_same(ours, reference, *, rtol=1e-5, atol=1e-6, **how):
     actual, expected = (x if isinstance(x, dict) else snapshot(x) for x in (ours, reference))
-    for index, entry in actual["state"].items():
+    for index, entry in list(actual["state"].items()):
+        if "rounding_step" in entry and "rounding_step" not in expected["state"].get(index, ()):
+            del entry["rounding_step"]  # Other libraries need no count for the noise.
+            if not entry:
+                del actual["state"][index]
         if "momentum_buffer" in entry and "step" not in expected["state"].get(index, {"step": 0}):
             entry.pop("step", None)  # SGD's own count, under dampening.
 

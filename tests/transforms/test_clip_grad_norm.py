@@ -99,3 +99,15 @@ def test_in_place_of_torch_xlas_version_it_keeps_that_ones_results(limit, spoil)
     ours = functools.partial(clipping._clip, theirs)
     actual, expected = (outcome(f, with_grads("xla", spoil=spoil), limit) for f in (ours, theirs))
     torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+@pytest.mark.xla
+def test_a_gradient_that_two_parameters_share_is_scaled_twice_as_in_torch():
+    def clipped(clip, device):
+        params = make_params([(3,), (3,)], device)
+        params[0].grad = params[1].grad = torch.full((3,), 2.0).to(device)
+        clip(params, 1.0)
+        return params[0].grad.cpu()
+
+    expected = clipped(clip_grad.clip_grad_norm_, "cpu")
+    torch.testing.assert_close(clipped(xla_optim.clip_grad_norm_, "xla"), expected)

@@ -297,3 +297,11 @@ def test_float64_is_refused_before_anything_changes():
     with pytest.raises(ValueError, match="float64"):
         train(ours, 1)
     assert not ours.state and not moved(ours).any()
+
+
+def test_a_second_moment_below_the_smallest_code_is_never_stored_as_zero(device):
+    param = to_device(torch.zeros(256), device).requires_grad_()
+    param.grad = to_device(torch.full((256,), 1e-14), device)
+    optimizer = xla_optim.RMSprop([param], state_bits=8)
+    optimizer.step()
+    assert optimizer.state[param]["second_moment_codes"].cpu().min() > 0

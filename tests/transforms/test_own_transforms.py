@@ -11,6 +11,7 @@ from xla_optim.transforms import TRANSFORMS
 from xla_optim.transforms.base import Transform, scaled
 from xla_optim.transforms.clip import Clip
 from xla_optim.transforms.codec import Codec
+from xla_optim.transforms.noise import Noise
 from xla_optim.transforms.storage import Storage
 
 from support import cases
@@ -138,3 +139,10 @@ def test_a_codec_stores_integers_unseen_by_the_rule(backend, dtype, monkeypatch)
         eighths = reference.state[other]["momentum_buffer"] * 8 + offset
         assert list(ours.state[param]) == ["eighths"]
         torch.testing.assert_close(ours.state[param]["eighths"].cpu(), eighths.to(dtype))
+
+
+def test_noise_after_storage_is_refused_by_name():
+    order = (*(kind for kind in TRANSFORMS if kind is not Noise), Noise)
+    kind = type("Late", (xla_optim.Adam,), {"_xla_optim_transforms": order})
+    with pytest.raises(ValueError, match=r"Noise must precede.*Storage, Noise"):
+        train(kind(make_params([(3,)]), state_dtype=torch.bfloat16), 1)

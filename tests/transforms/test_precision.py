@@ -57,9 +57,9 @@ def test_small_updates_add_up(mode, where):
     assert second_moment == pytest.approx(1 - 0.999**300, rel=0.01)
 
 
-def test_by_default_they_vanish_as_in_torch(where):
+def test_rounded_to_nearest_they_vanish_as_in_torch(where):
     (param,) = ones(where)
-    push(xla_optim.AdamW([param], lr=1e-4), 30)
+    push(xla_optim.AdamW([param], lr=1e-4, rounding="nearest"), 30)
     assert param.cpu().eq(1).all()
 
 
@@ -102,7 +102,9 @@ def test_factored_state_is_rounded_stochastically_too(flags, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("mode", [{}, {"master_weights": True}], ids=["stored", "computed"])
+@pytest.mark.parametrize(
+    "mode", [{"rounding": "nearest"}, {"master_weights": True}], ids=["stored", "computed"]
+)
 def test_rounding_to_nearest_is_torchs_for_every_value(mode, dtype, where):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     every = every[~((every.abs() < 1e-30) & (every != 0))]  # XLA flushes float32 subnormals.
@@ -210,7 +212,9 @@ def test_noise_does_not_make_a_centered_variance_negative():
 
 
 def test_float16_parameters_without_state_need_no_transform():
-    optimizer = push(xla_optim.SGD(ones("cpu", dtype=torch.float16), lr=0.5, foreach=True), 1)
+    optimizer = push(
+        xla_optim.SGD(ones("cpu", dtype=torch.float16), lr=0.5, foreach=True, rounding="nearest"), 1
+    )
     (batch,) = optimizer._xla_optim_stepper.plan.batches
     assert batch.program.outline == (False, None, None, None)
 

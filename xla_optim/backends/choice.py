@@ -6,6 +6,7 @@ from xla_optim.backends.eager.foreach import ForeachBackend
 from xla_optim.backends.eager.tensor import TensorBackend
 from xla_optim.backends.fused import kernel
 from xla_optim.backends.fused.aten import AtenBackend
+from xla_optim.backends.platforms import platform_of
 from xla_optim.backends.protocol import Backend
 from xla_optim.backends.xla.runner import XlaBackend
 from xla_optim.compat.tensors import private_use_name
@@ -68,11 +69,20 @@ def _preferred(batch: Batch, compiling: bool) -> tuple[str, str]:
         return "tensor", f"plain torch ops are the safe choice on {device}"
     if has_aten and _fastest_first(batch)[0] == "aten":
         return "aten", "ATen has a fused kernel for this rule"
-    if device == "cuda":
+    if device == "cuda" and not _needs_cuda_kernel(batch):
         return "foreach", "generated CUDA kernels are untested on a GPU, so need fused=True"
     if problem := _obstacle("kernel", batch):
         return "aten" if has_aten else "foreach", problem
     return "kernel", "a generated kernel runs the whole rule"
+
+
+def _needs_cuda_kernel(batch: Batch) -> bool:
+    """With `foreach`, rounding 16-bit weights at random would take dozens of passes over them.
+
+    A kernel cannot take its trial while a CUDA graph is being recorded.
+    """
+    is_rounded = batch.dtype.itemsize == 2 and batch.program.update.uses_index
+    return is_rounded and not platform_of(batch.device).is_capturing(batch.device)
 
 
 def _fastest_first(batch: Batch) -> tuple[str, str]:

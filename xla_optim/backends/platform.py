@@ -39,6 +39,10 @@ class Platform:
     def needs_integer_counts(self) -> bool:
         return False
 
+    def replays_steps(self, device: torch.device) -> bool:
+        """Whether a script may record a step in a CUDA graph."""
+        return device.type == "cuda"
+
     def is_capturing(self, device: torch.device) -> bool:
         """Whether a CUDA graph is being recorded, which rules out copies from the host."""
         return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -93,6 +97,9 @@ class Platform:
     def duplicate(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
+    def copy_into(self, target: Tensor, value: Tensor) -> None:
+        target.copy_(value.detach())
+
     def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
         """The tensors' values on the CPU."""
         return [tensor.detach().cpu() for tensor in tensors]
@@ -114,9 +121,9 @@ class Platform:
         """For a state dict. A sharded tensor keeps its shape."""
         return tensor.reshape(-1) if is_plain(tensor) else tensor
 
-    def mend_planners(self, group_keys: tuple[str, ...]) -> None:
-        """Has torch.distributed.checkpoint keep all of the state, and these keys of groups."""
-        checkpoint_planners.load_group_keys(group_keys, spmd=False)
+    def mend_planners(self, names: checkpoint_planners.Names) -> None:
+        """Has torch.distributed.checkpoint keep all of the state."""
+        checkpoint_planners.load_whole(names, under_spmd=False)
 
     def settle(self, tensors: list[Tensor]) -> None:
         """Runs whatever is recorded for these tensors but not launched."""

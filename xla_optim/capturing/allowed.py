@@ -61,9 +61,9 @@ VALUES = _CONTAINERS | _ITERATORS | _OBJECTS | _VARIABLES | _DATA | _CODE | _CON
 CHANGED_IN_PLACE = _CONTAINERS | _words("ListIterator Zip Map")
 ASSIGNED_TO = _OBJECTS | _VARIABLES | {"PythonModule"}
 CONTAINER_METHODS = _words(
-    "__getitem__ __setitem__ __delitem__ __contains__ __len__ __eq__ __iadd__ __or__"
+    "__getitem__ __setitem__ __delitem__ __contains__ __len__ __eq__ __iadd__ __or__ __sub__"
     " append extend insert pop clear copy index get items keys values update setdefault sort"
-    " add discard union"
+    " add discard union difference"
 )
 
 OPERATORS = frozenset(

@@ -3,15 +3,19 @@
 They are mended where they are, so that scripts and checkpoint managers need no planner of ours.
 """
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 import operator
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
+from xla_optim.compat import spmd, spmd_uploads
+from xla_optim.compat.tensors import is_xla
+
+_SCHEDULE_FREE_COUNTERS = {"k", "weight_sum", "lr_max", "scheduled_lr"}
 
 
 @functools.cache
@@ -35,9 +39,19 @@ def save_repeated_shards() -> None:
     SPMDSavePlanner.create_local_plan = create_local_plan
 
 
+class Names(NamedTuple):
+    """What our optimizers keep beside torch's keys."""
+
+    counters: tuple[str, ...]  # In a group.
+    options: tuple[str, ...]  # In a group, only while they are set.
+    entries: tuple[str, ...]  # In a parameter's state, only under some options.
+    codes: str  # The entry that shows that the moments have 8 bits.
+    noise_count: str  # An entry that may start anywhere.
+
+
 @functools.cache
-def load_group_keys(keys: tuple[str, ...], *, spmd: bool) -> None:
-    """Has these keys of an optimizer's groups loaded whenever the checkpoint has them.
+def load_whole(names: Names, *, under_spmd: bool) -> None:
+    """Has a planner ask for what the checkpoint has, so that `load_state_dict` gets to see it.
 
     A planner loads only the keys that a state dict already has, and refuses a checkpoint that lacks
     one. Always listing ours would shut out the checkpoints of torch.optim and of earlier releases.
@@ -45,7 +59,7 @@ def load_group_keys(keys: tuple[str, ...], *, spmd: bool) -> None:
     if not torch.distributed.is_available():
         return
     planner: Any
-    if spmd:
+    if under_spmd:
         from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner
 
         planner = SPMDLoadPlanner
@@ -58,44 +72,108 @@ def load_group_keys(keys: tuple[str, ...], *, spmd: bool) -> None:
     @functools.wraps(original)
     def set_up_planner(
         self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        stored = getattr(metadata, "planner_data", None)
-        paths = set(stored.values()) if isinstance(stored, Mapping) else set()
-        for path in (path for path in paths if isinstance(path, tuple) and len(path) > 2):
-            with contextlib.suppress(LookupError, TypeError):  # This part is not being loaded.
-                if path[-3] == "param_groups" and path[-1] in keys:
-                    _find(state_dict, path[:-1]).setdefault(path[-1], None)
-                _match_schedule_free(state_dict, path, paths)
-        return original(self, state_dict, metadata, *args, **kwargs)
+    ) -> None:
+        for root, stored in _optimizers_in(metadata).items():
+            if isinstance(wanted := _find(state_dict, root), dict):
+                _match(wanted, stored, names)
+        original(self, state_dict, metadata, *args, **kwargs)
+        if metadata is not None:
+            flat = self.unsharded_state_dict if under_spmd else self.state_dict
+            _check_flat_keys({*flat, *getattr(self, "sharded_state_dict", ())}, metadata, names)
+            _leave_out_optional(flat, metadata.state_dict_metadata, names)
 
     planner.set_up_planner = set_up_planner
 
 
-def _match_schedule_free(state_dict: Any, path: tuple[Any, ...], paths: Collection[Any]) -> None:
-    """Asks for the entries that this checkpoint has, which depend on its mode and its release.
+class _Stored(NamedTuple):
+    """One optimizer in a checkpoint: by parameter or group, and then by key, how it is stored."""
 
-    Inside `combine`, 0.2.0 kept the counters only with each parameter.
-    """
+    state: dict[Any, dict[str, Any]]
+    param_groups: dict[Any, dict[str, Any]]  # Empty if they are pickled whole, and so load whole.
 
-    def lacks(name: str) -> bool:
-        return (*path[:-1], name) not in paths
 
-    if (path[-3], path[-1]) == ("param_groups", "train_mode"):
-        for name in filter(lacks, ("k", "weight_sum", "lr_max", "scheduled_lr")):
-            _find(state_dict, path[:-1]).pop(name, None)
-    elif (path[-3], path[-1]) == ("state", "z"):
-        states = _find(state_dict, path[:-2])
-        key = (
-            path[-2]
-            if path[-2] in states
-            else next((x for x in states if str(x) == path[-2]), None)
-        )
-        entries = states[key] = dict(states[key])  # The original is the optimizer's live state.
-        if lacks("train_weights"):
-            entries.pop("train_weights", None)
-        for name in itertools.filterfalse(lacks, ("weight_sum", "lr_max")):
-            entries.setdefault(name, torch.zeros((), dtype=torch.float64, device="cpu"))
+def _optimizers_in(metadata: Any) -> dict[tuple[Any, ...], _Stored]:
+    named = getattr(metadata, "planner_data", None)
+    paths = (
+        {k: x for k, x in named.items() if isinstance(x, tuple)} if isinstance(named, dict) else {}
+    )
+    roots = {x[: x.index("param_groups")] for x in paths.values() if "param_groups" in x}
+    found = {root: _Stored({}, {}) for root in roots}
+    for name, path in paths.items():
+        if len(path) > 2 and path[:-3] in found and path[-3] in _Stored._fields:
+            part = getattr(found[path[:-3]], path[-3])
+            part.setdefault(path[-2], {})[path[-1]] = metadata.state_dict_metadata[name]
+    return found
+
+
+def _match(wanted: dict[str, Any], stored: _Stored, names: Names) -> None:
+    """Edits one optimizer's state dict."""
+    gains_options = not stored.param_groups
+    for index, group in enumerate(wanted.get("param_groups", ())):
+        saved = stored.param_groups.get(index, {})
+        for key in saved.keys() & {*names.counters, *names.options} - group.keys():
+            group[key], gains_options = None, gains_options or key in names.options
+        for key in {*names.options} - saved.keys() if saved else ():
+            group.pop(key, None)  # The optimizer keeps its own.
+        # Inside `combine`, schedule-free AdamW of 0.2.0 kept these only with each parameter.
+        for key in _SCHEDULE_FREE_COUNTERS - saved.keys() if "train_mode" in saved else ():
+            group.pop(key, None)
+    states = wanted.get("state", {})
+    for key, entries in list(states.items()):
+        saved = stored.state.get(str(key), {})
+        if saved and entries and isinstance(entries, dict):
+            differing = saved.keys() ^ entries.keys()
+            is_other_form = "z" in saved or not differing.isdisjoint(names.entries)
+            is_other_form |= torch.is_tensor(entries.get("step")) != _is_tensor(saved.get("step"))
+            if is_other_form or gains_options:  # A new dictionary: the old one is the live state.
+                nested = {k: x for k, x in entries.items() if isinstance(x, Mapping | list)}
+                states[key] = nested | {k: _room(k, form, entries) for k, form in saved.items()}
+
+
+def _is_tensor(form: Any) -> bool:
+    return hasattr(form, "size")
+
+
+def _room(key: str, form: Any, entries: Mapping[str, Any]) -> Tensor | None:
+    """A tensor to load this entry into, which is sharded like the others of its shape."""
+    if not _is_tensor(form):
+        return None  # It is pickled.
+    dtype, tensors = form.properties.dtype, [entries.get(key), *entries.values()]
+    alike = [x for x in tensors if isinstance(x, Tensor) and x.shape == form.size]
+    own = entries.get(key)
+    if isinstance(own, Tensor) and (own.shape, own.dtype) == (form.size, dtype):
+        return own
+    if alike and not is_xla(alike[0]):
+        return torch.zeros_like(alike[0], dtype=dtype)
+    if alike and spmd.is_on() and (sharding := spmd.sharding_like(alike[0], form.size, None)):
+        zeros = torch.zeros((), dtype=dtype, device="cpu").expand(form.size)
+        return spmd_uploads.send(zeros, alike[0].device, dtype, sharding)
+    return torch.zeros(form.size, dtype=dtype, device="cpu")
+
+
+def _check_flat_keys(wanted: set[str], metadata: Any, names: Names) -> None:
+    """From a flattened state dict, torch takes back only the keys that it has put there."""
+    stored = metadata.state_dict_metadata
+    for key in wanted ^ stored.keys():
+        owner, _, name = str(key).rpartition(".")
+        if name == names.codes and f"{owner}.step" in wanted and f"{owner}.step" in stored:
+            raise ValueError(
+                f"Only one of the checkpoint and the optimizer has 8-bit moments in {owner}. To "
+                "convert them, save and load without flatten_optimizer_state_dict."
+            )
+
+
+def _leave_out_optional(flat: dict[str, Any], stored: Collection[str], names: Names) -> None:
+    """These keep their present values if the checkpoint lacks them. torch blanks a dtype."""
+    for key in [key for key in flat if key not in stored]:
+        owner, _, name = str(key).rpartition(".")
+        is_in_group = "param_groups." in owner and name in (*names.options, *names.counters)
+        if (is_in_group and flat[key] is not None) or name == names.noise_count:
+            del flat[key]
 
 
 def _find(state_dict: Any, path: tuple[Any, ...]) -> Any:
-    return functools.reduce(operator.getitem, path, state_dict)
+    try:
+        return functools.reduce(operator.getitem, path, state_dict)
+    except (LookupError, TypeError):  # This part is not being loaded.
+        return None

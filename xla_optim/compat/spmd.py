@@ -61,7 +61,7 @@ def sharding_like(
 
 def over_all_devices(ndim: int, device: torch.device, dim: int | None = None) -> Sharding:
     """One shard for each device along `dim`. Without that, each device has the whole tensor."""
-    count = len(bindings()._xla_get_runtime_devices())
+    count = len(bindings()._xla_get_all_runtime_devices())  # Those of every host.
     axes = tuple(0 if each == dim else None for each in range(ndim))
     return _over(_mesh(tuple(range(count)), (count,)), axes, device)
 

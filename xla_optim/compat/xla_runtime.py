@@ -57,7 +57,7 @@ def installed_version() -> str | None:
 
 
 def version_mismatch() -> str | None:
-    """What to tell the user if torch_xla was built for another release of torch."""
+    """A likely cause, for when torch_xla has failed. A vendor's build may have any version."""
     version = installed_version()
     if version is None or (release := Version(version).release[:2]) == config.torch_release():
         return None
@@ -75,10 +75,12 @@ def is_imported() -> bool:
 
 @functools.cache
 def bindings() -> Any:
-    if mismatch := version_mismatch():
-        raise RuntimeError(mismatch)
-    import torch_xla
-
+    try:
+        import torch_xla
+    except ImportError as error:
+        if mismatch := version_mismatch():
+            raise RuntimeError(mismatch) from error
+        raise
     return torch_xla._XLAC
 
 

@@ -53,15 +53,6 @@ def check_betas(betas: Sequence[Scalar], count: int = 2) -> None:
             raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
 
 
-def refuse_8_bits_with(flag: str, group: Mapping[str, Any]) -> None:
-    """A maximum or a difference of coarse averages would turn their rounding noise into a bias."""
-    if group.get("state_bits") and group[flag]:
-        raise ValueError(
-            f"state_bits=8 is too coarse for {flag}=True. To halve the state, pass "
-            "state_dtype=torch.bfloat16 instead."
-        )
-
-
 def _read(value: Scalar) -> float:
     """Compared on the host, because comparing an XLA tensor would compile a program."""
     return value.detach().cpu().item() if isinstance(value, Tensor) else value

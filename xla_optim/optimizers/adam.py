@@ -1,6 +1,5 @@
 """Adam and AdamW."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +20,7 @@ class AdamRule(CheckedRule):
     first_moment, second_moment = "exp_avg", "exp_avg_sq"
     static = ("amsgrad", "decoupled_weight_decay")
     foreign_options: ClassVar = {"momentum_decay": "It is an option of NAdam: use that class."}
+    too_fine_for_8_bits = ("amsgrad",)
 
     def init(self, param: Value, hyper: Hyper) -> NewState:
         largest = ["max_exp_avg_sq"] if hyper.amsgrad else []
@@ -37,9 +37,6 @@ class AdamRule(CheckedRule):
         root = ops.sqrt(correction2)
         step_size, eps = hyper.lr / correction1 * root, hyper.eps * root
         return param - step_size * exp_avg / (ops.sqrt(exp_avg_sq) + eps), new
-
-    def check_group(self, group: Mapping[str, Any]) -> None:
-        common.refuse_8_bits_with("amsgrad", group)
 
 
 class Adam(Optimizer, torch.optim.Adam):

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from xla_optim import ops
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
@@ -40,6 +42,14 @@ class AdEMAMixRule(Rule):
         warmups = [name for name in ("beta3_warmup", "alpha_warmup") if options[name] is not None]
         common.check_non_negative(options, "lr", "eps", "weight_decay", "alpha", *warmups)
         common.check_betas(options["betas"], count=3)
+
+    def repair_group(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        """The authors' code has another name for the fast average, and keeps it only if needed."""
+        for state in states:
+            if "exp_avg_fast" in state and "exp_avg" not in state:
+                state["exp_avg"] = state.pop("exp_avg_fast")
+            if state.get("exp_avg") is None and "exp_avg_sq" in state and group["betas"][0] == 0:
+                state["exp_avg"] = torch.zeros_like(state["exp_avg_sq"])
 
 
 class AdEMAMix(Optimizer):

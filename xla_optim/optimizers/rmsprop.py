@@ -1,6 +1,5 @@
 """RMSprop."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,6 +22,8 @@ class RMSpropRule(CheckedRule):
         alpha: Value = hyper.alpha
         return alpha
 
+    too_fine_for_8_bits = ("centered",)
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         optional = {"momentum_buffer": hyper.has_used("momentum"), "grad_avg": hyper.centered}
         return common.counted(param, "square_avg", *(key for key, used in optional.items() if used))
@@ -42,9 +43,6 @@ class RMSpropRule(CheckedRule):
             new["momentum_buffer"] = ops.where(active, hyper.momentum * old + direction, old)
             direction = ops.where(active, new["momentum_buffer"], direction)
         return param - hyper.lr * direction, new
-
-    def check_group(self, group: Mapping[str, Any]) -> None:
-        common.refuse_8_bits_with("centered", group)
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):

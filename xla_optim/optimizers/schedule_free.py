@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from xla_optim import ops
+from xla_optim.backends.protocol import commit_whole
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers._common import (
@@ -168,7 +169,7 @@ def _switch(optimizer: Optimizer, *, to_training: bool) -> None:
         return (start.to(wide) + weight * (z - start)).to(param.dtype)
 
     # Going there and back rounds, so weights that were left alone get their old values exactly.
-
+    kept_now = {} if to_training else dict(zip(params, weights.copies(params), strict=True))
     if to_training:
         values = [moved(param, param, 1 - found[param]) for param in params]
         for place, param in enumerate(params):
@@ -177,12 +178,16 @@ def _switch(optimizer: Optimizer, *, to_training: bool) -> None:
                 is_same = moved(param, kept, 1 - 1 / found[param]) == param
                 values[place] = torch.where(is_same, kept, values[place])
     else:
-        for param, copy in zip(params, weights.copies(params), strict=True):
-            state[param][_TRAINING_WEIGHTS] = copy
         values = [moved(param, param, 1 - 1 / found[param]) for param in params]
 
-    weights.assign(params, values)
-    for group in groups:
-        group["train_mode"] = to_training
-    for param in params if to_training else ():
-        state[param].pop(_TRAINING_WEIGHTS, None)
+    def commit() -> None:
+        for param in params:
+            if to_training:
+                state[param].pop(_TRAINING_WEIGHTS, None)
+            else:
+                state[param][_TRAINING_WEIGHTS] = kept_now[param]
+        for group in groups:
+            group["train_mode"] = to_training
+        weights.assign(params, values)
+
+    commit_whole(commit)

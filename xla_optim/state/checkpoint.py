@@ -18,6 +18,23 @@ from xla_optim.ir.graph import Kind
 from xla_optim.rule import Rule
 from xla_optim.state import counts, placement
 
+# For each rule whose checkpoints hold all that some other rule needs: an entry and an option that
+# together give it away.
+_SIGNS_OF_RULES = (
+    ("AdEMAMix", "exp_avg_slow", "alpha"),
+    ("Prodigy", "p0", "d0"),
+    ("AdamWScheduleFree", "z", "weight_lr_power"),
+    ("NAdam", "mu_product", "momentum_decay"),
+    ("Adamax", "exp_inf", "betas"),
+    ("Adam or a relative", "exp_avg_sq", "betas"),
+    ("Adam or a relative", "first_moment_codes", "betas"),
+    ("Adadelta", "acc_delta", "rho"),
+    ("RMSprop", "square_avg", "centered"),
+    ("Adagrad", "sum", "lr_decay"),
+    ("Rprop", "step_size", "etas"),
+    ("ASGD", "ax", "lambd"),
+)
+
 
 def make_readable(states: Mapping[Any, Any]) -> None:
     entries = (x for state in states.values() if isinstance(state, dict) for x in state.values())
@@ -55,6 +72,22 @@ def check_keys(saved: Mapping[Any, Any], keys: Sequence[Any]) -> None:
             f"None of the state dict's keys, such as {per_parameter[0]!r}, is a parameter of its "
             "groups, so all of its state would be lost"
         )
+
+
+def check_rule(batches: Sequence[Batch], saved_groups: Sequence[Mapping[str, Any]]) -> None:
+    """Raises for another rule's checkpoint, whose rates would silently replace this one's."""
+    for batch in batches:
+        program = batch.program
+        for member in batch.members:
+            unused = member.draft.keys() - program.initial.keys()
+            for name, entry, option in _SIGNS_OF_RULES if unused else ():
+                # torch loads those that a rule lists as foreign, so they get only a warning.
+                is_foreign = option in program.rule.foreign_options
+                if entry in unused and option in saved_groups[member.group] and not is_foreign:
+                    raise ValueError(
+                        f"The state of {member.label} has {entry!r}, so the state dict is from "
+                        f"{name}, and its options do not suit this optimizer"
+                    )
 
 
 def check_state(batches: Sequence[Batch]) -> None:

@@ -89,6 +89,9 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
             if key in member.replacements:
                 values = recoding.converted(program.rule, member.replaced, key)
                 draft[key] = platform.draft_with(recoding.spread_like(values, param), param, dtype)
+            elif key in draft and recoding.lacks_mesh(draft[key], param):
+                values = recoding.spread_like(draft[key], param)
+                draft[key] = platform.draft_with(values, param, dtype)
             elif key not in draft:
                 draft[key] = initial[member.group].tensor(key, param, dtype)
             draft[key] = placed(batch, param, key, draft[key])

@@ -86,9 +86,13 @@ def converted(rule: Rule, other_form: Mapping[str, Any], key: str) -> Tensor:
     return torch.cat(list(map(convert, *chunks))).view(sources[0].shape)
 
 
-def spread_like(values: Tensor, param: Tensor) -> Tensor:
+def lacks_mesh(values: Tensor, param: Tensor) -> bool:
+    return hasattr(param, "device_mesh") and is_plain(values)
+
+
+def spread_like(values: Tensor, param: Any) -> Tensor:
     """torch shards only the entries of a full checkpoint whose names the optimizer's state has."""
-    if not is_plain(values) or not hasattr(param, "device_mesh"):
+    if not lacks_mesh(values, param):
         return values
     from torch.distributed.tensor import DTensor, Replicate
 

@@ -12,11 +12,21 @@ from torch import Tensor
 
 from xla_optim import options
 from xla_optim.backends.platforms import by_platform, platform_of
+from xla_optim.compat import checkpoint_planners
 from xla_optim.transforms import TRANSFORMS
+from xla_optim.transforms.eight_bit import SECOND_CODES
+from xla_optim.transforms.noise import ROUNDING_STEP
 
 _SWITCHED_ON = "switched_on"
 COUNTERS = {name: kind for kind in TRANSFORMS for name in kind.counters}
 KEYS = (*COUNTERS, _SWITCHED_ON)
+_NAMES = checkpoint_planners.Names(
+    counters=KEYS,
+    options=options.FEATURES,
+    entries=tuple(name for kind in TRANSFORMS for name in kind.entries),
+    codes=SECOND_CODES,
+    noise_count=ROUNDING_STEP,
+)
 
 
 @dataclass
@@ -43,7 +53,7 @@ class Shared:
     ) -> None:
         """Adds keys only for features in use, so that a plain checkpoint equals torch's."""
         for platform, _ in by_platform(param for group in groups for param in group["params"]):
-            platform.mend_planners(KEYS)
+            platform.mend_planners(_NAMES)
         for name, count in self.note_counts(groups).items():
             if count or _is_on(name, groups[0]):
                 saved_groups[0][name] = count

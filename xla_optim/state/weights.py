@@ -1,18 +1,25 @@
-"""Puts other values into the parameters for a while."""
+"""Puts other values into the parameters, all of them or none, whenever Ctrl-C comes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from xla_optim.backends.platforms import by_platform, platform_of
+from xla_optim.backends.protocol import commit_whole
+
+Pairs = list[tuple[Tensor, Tensor]]
 
 
 @torch.no_grad()
 def assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """It leaves the values as they are, so it can be repeated after an interrupt."""
     for param, value in zip(params, values, strict=True):
-        param.copy_(platform_of(param.device).duplicate(value.to(param.device)))
+        platform_of(param.device).copy_into(param, value)
     for platform, tensors in by_platform(params):
         with platform.own_programs():
             platform.settle(tensors)
@@ -24,32 +31,64 @@ def copies(params: Sequence[Tensor]) -> list[Tensor]:
         return [platform_of(param.device).duplicate(param.detach()) for param in params]
 
 
-# By id, the parameters of each open `averaged()` block, whichever optimizers they belong to.
-_reserved: list[set[int]] = []
+class _Exit:
+    """An `__exit__` that also takes effect if Ctrl-C ends it before its first line.
+
+    Only the `with` statement holds the bound method, and drops it as soon as it has called it.
+    """
+
+    def __get__(self, swap: "Swap | None", owner: type | None = None) -> Callable[..., None]:
+        if swap is None:
+            return Swap.leave
+        bound = functools.partial(Swap.leave, swap)
+        if swap not in _open:
+            swap.backstop = weakref.finalize(bound, swap.leave)
+        return bound
 
 
-@contextlib.contextmanager
-def reserved(params: Iterable[Tensor]) -> Iterator[None]:
-    _reserved.append(ids := set(map(id, params)))
-    try:
-        yield
-    finally:
-        _reserved.remove(ids)
+class Swap(contextlib.ContextDecorator):
+    """A block in which some parameters hold other values, and no optimizer may step `reserved`."""
+
+    def __init__(self, choose: Callable[[], Pairs], reserved: Sequence[Tensor]) -> None:
+        self._choose, self.reserved = choose, set(map(id, reserved))
+        self.backstop: weakref.finalize[Any, Any] | None = None
+        self._params: list[Tensor] = []
+        self._originals: list[Tensor] = []
+
+    def __enter__(self) -> None:
+        if self in _open:
+            raise RuntimeError("This averaged() block is already open. Call averaged() again.")
+        pairs = self._choose()
+        self._params = [param for param, _ in pairs]
+        self._originals = copies(self._params)
+        try:
+            _open.add(self)
+            assign(self._params, [value for _, value in pairs])
+        except BaseException:
+            self.leave()
+            raise
+
+    __exit__ = _Exit()
+
+    def leave(self, *_: Any) -> None:
+        commit_whole(self._restore)
+
+    def _restore(self) -> None:
+        if self in _open:
+            _settle(self._params)
+            assign(self._params, self._originals)
+            _open.remove(self)
+        self._originals = []
+        if self.backstop:
+            self.backstop.detach()
+
+
+_open: set[Swap] = set()
 
 
 def is_reserved(params: Sequence[Tensor]) -> bool:
-    return any(not ids.isdisjoint(map(id, params)) for ids in _reserved)
-
-
-@contextlib.contextmanager
-def swapped(params: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
-    originals = copies(params)
-    try:
-        assign(params, values)
-        yield
-    finally:
-        _settle(params)
-        assign(params, originals)
+    """Whether any is in an open `averaged()` block, of whichever optimizer."""
+    return any(not swap.reserved.isdisjoint(map(id, params)) for swap in list(_open))
 
 
 def _settle(params: Sequence[Tensor]) -> None:

@@ -15,6 +15,7 @@ from xla_optim.ir.settings import Settings
 from xla_optim.state import validation
 from xla_optim.state.counts import is_on_a_device
 from xla_optim.step import sharing
+from xla_optim.step.cuda_graphs import counts_only_for_noise
 from xla_optim.step.group_scalars import GroupScalars, kinds
 from xla_optim.step.groups import Entry, Groups, Recipe, asks_for_device_scalars, entries
 from xla_optim.step.tracing import Request, trace
@@ -118,6 +119,9 @@ class Batcher:
         if request.group_scalars:
             request = request._replace(group_level=self.group_scalars.level)
         program = trace(request, tuple(param.shape))
+        if platform.replays_steps(param.device) and counts_only_for_noise(program):
+            # torch's class would need no `capturable`, and a replay must draw new noise.
+            program = trace(request._replace(scalar_level=Level.DEVICE), tuple(param.shape))
         if program.measures and options.get(group, "differentiable"):
             raise ValueError(
                 f"{recipe.owner} sums over all parameters, which is not differentiable"

@@ -1,12 +1,15 @@
 """What a step may do while a CUDA graph records it, and what must outlive that step."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.platforms import platform_of
+from xla_optim.ir.program import Program
 from xla_optim.step.plan import Plan
+from xla_optim.transforms.noise import ROUNDING_STEP
 
 _NOT_CAPTURABLE = "A CUDA graph is capturing {}.step(), which needs capturable=True"
 _STEP_FIRST = (
@@ -16,14 +19,22 @@ _STEP_FIRST = (
 
 
 class CudaGraphs:
-    """We cannot tell when a graph is deleted, so the memory that it uses is kept for good."""
+    """We cannot tell when a graph is deleted, so what graphs use of ours is kept for good.
+
+    That is each plan and each state tensor, once. What a step allocates while it is recorded lies
+    in the graph's own pool. So may the gradients, which would pin that pool: only the latest
+    graphs' are kept, and torch's optimizers keep none.
+    """
 
     def __init__(self) -> None:
-        self._kept: list[object] = []
+        self._kept: dict[int, object] = {}
+        self._latest_grads: deque[object] = deque(maxlen=2)
 
-    def keep(self, step: Step, *others: object) -> None:
-        states = [dict(state or {}) for state in step.states]
-        self._kept.append((step._replace(states=states), others))
+    def keep(self, step: Step, plan: Plan, counters: Mapping[str, Tensor]) -> None:
+        self._latest_grads.append(step.grads)
+        entries = [x for state in step.states for x in (state or {}).values()]
+        numbers = [x for group in step.numbers for x in group if isinstance(x, Tensor)]
+        self._kept.update((id(x), x) for x in (plan, *entries, *numbers, *counters.values()))
 
     def check(self, owner: str, plan: Plan, counters: Mapping[str, Tensor]) -> None:
         self._check_counts(owner, plan.batches)
@@ -36,9 +47,7 @@ class CudaGraphs:
     def _check_counts(owner: str, batches: Sequence[Batch]) -> None:
         """Refuses counts that are on the host, because a replay would not advance them."""
         for program in (batch.program for batch in batches):
-            # SGD's count under dampening only tells the first step from the others.
-            idle = {"step"} if program.options.get("_uses_dampening") else set()
-            if program.scalars.keys() - idle and not program.scalars_on_device:
+            if _running_counts(program) and not program.scalars_on_device:
                 raise RuntimeError(_NOT_CAPTURABLE.format(owner))
 
     def check_planning(self, owner: str, batches: Sequence[Batch]) -> None:
@@ -47,6 +56,17 @@ class CudaGraphs:
         self._check_counts(owner, captured)
         if any(batch.backend == "kernel" or not _is_placed(batch) for batch in captured):
             raise RuntimeError(_STEP_FIRST.format(owner))
+
+
+def counts_only_for_noise(program: Program) -> bool:
+    if not program.update.uses_index or program.param_dtype.itemsize > 2:
+        return False
+    return bool(program.scalars) and _running_counts(program) <= {ROUNDING_STEP}
+
+
+def _running_counts(program: Program) -> set[str]:
+    """SGD's count under dampening only tells the first step from the others, or seeds noise."""
+    return program.scalars.keys() - ({"step"} if program.options.get("_uses_dampening") else set())
 
 
 def _is_placed(batch: Batch) -> bool:

@@ -84,7 +84,8 @@ class Recipe:
 
     def known_options(self) -> dict[str, Any]:
         """The options that a step reads, each with its value for a group that lacks it."""
-        ours = {name: x for name, x in options.DEFAULTS.items() if name not in options.OPT_IN}
+        is_off = set(options.OPT_IN) - self.opted_in
+        ours = {name: x for name, x in options.DEFAULTS.items() if name not in is_off}
         ours.update(self.rule.extra_options)
         return {
             **self.defaults,

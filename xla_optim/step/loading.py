@@ -15,6 +15,7 @@ from xla_optim.state.placement import States, store
 from xla_optim.step import group_scalars
 from xla_optim.step.groups import Groups, Recipe, entries
 from xla_optim.step.stepper import Stepper
+from xla_optim.transforms.average import is_averaged
 
 
 class Loaded(NamedTuple):
@@ -24,6 +25,21 @@ class Loaded(NamedTuple):
 
 
 def load(
+    stepper: Stepper, groups: Groups, current: States, state_dict: Mapping[str, Any]
+) -> Loaded:
+    recipes = stepper.recipes(groups)
+    opted_in = [recipe.opted_in for recipe in recipes]
+    try:
+        return _load(stepper, groups, current, state_dict)
+    except BaseException as error:
+        for recipe, names in zip(recipes, opted_in, strict=True):
+            recipe.opted_in = names
+        if isinstance(error, TypeError):
+            raise ValueError(f"The state dict cannot be used: {error}") from error
+        raise
+
+
+def _load(
     stepper: Stepper, groups: Groups, current: States, state_dict: Mapping[str, Any]
 ) -> Loaded:
     for key in ("state", "param_groups"):
@@ -45,7 +61,7 @@ def load(
     # A copy does the work, so that a refused checkpoint leaves the real stepper as it was.
     trial = copy.copy(stepper)
     trial.restart(shared.Shared.load(saved_groups))
-    state = _state(trial, groups, merged, current, states)
+    state = _state(trial, groups, merged, saved_groups, current, states)
     _warn_of_overrides(recipes, groups, merged)
     trial.shared.note_counts(merged)
     return Loaded(merged, state, trial.shared)
@@ -77,6 +93,8 @@ def _merge(
     recipe.migrate(merged)
     started = [x for x in map(states.get, saved["params"]) if x and isinstance(x, dict)]
     recipe.rule.repair_group(merged, started)
+    if merged.get("ema_decay") is not None and any(map(is_averaged, started)):
+        recipe.opted_in |= {"ema_decay"}  # Or the old average would later pass for current.
 
     group_scalars.check(recipe, merged, index)
     recipe.check_group({**merged, "params": own["params"]}, index)
@@ -117,7 +135,12 @@ def _warn_of_overrides(recipes: Sequence[Recipe], groups: Groups, loaded: Groups
 
 
 def _state(
-    stepper: Stepper, own_groups: Groups, merged: Groups, current: States, saved: Mapping[Any, Any]
+    stepper: Stepper,
+    own_groups: Groups,
+    merged: Groups,
+    saved_groups: Groups,
+    current: States,
+    saved: Mapping[Any, Any],
 ) -> dict[Any, Any]:
     groups = [
         {"param_names": own.get("param_names"), **theirs, "params": own["params"]}
@@ -139,6 +162,7 @@ def _state(
         state[entry.param] = recoding.without_leftovers(rule, own, held)
     batches, read = stepper.batches(groups, state, lambda p: bool(state.get(p)), loading=True)
     checkpoint.check_state(batches)
+    checkpoint.check_rule(batches, saved_groups)
     with torch.inference_mode(False):
         checkpoint.adopt(batches, current)
     state.update((member.param, {}) for batch in batches for member in batch.members)

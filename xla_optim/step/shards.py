@@ -25,11 +25,11 @@ def constructing_wrapper() -> str | None:
     return None
 
 
-def check(owner: str, wrapper: str | None, batches: Sequence[Batch], *, per_shard: bool) -> None:
+def check(owner: str, wrapper: str | None, batches: Sequence[Batch]) -> None:
     for batch in batches:
         marked = any(getattr(m.param, mark, False) for m in batch.members for mark in _FSDP_MARKS)
         split = any(getattr(m.param, "tensor_model_parallel", False) for m in batch.members)
-        is_accepted = per_shard or batch.program.options.get("per_shard")
+        is_accepted = batch.program.options.get("per_shard")
         totals = [total for phase in batch.program.measures.values() for total in phase.totals]
         has_sums = any(total.combine is Combine.SUM for total in totals)
         has_norms = any(total.combine is not Combine.SUM for total in totals)

@@ -39,7 +39,6 @@ class Stepper:
         self.state_sharding: Any = None
         self.shared = Shared()
         self.reports: dict[str, Tensor] = {}  # From the last step, such as `grad_norm`.
-        self.accepts_shards = False  # True in place of a torch class, which never refuses them.
         self.zero_wrapper = shards.constructing_wrapper()
         self._reader = GroupReader()
         self._params: list[Tensor] = []  # Held, so that their ids stay valid.
@@ -102,7 +101,7 @@ class Stepper:
             if self._steps % counts.STEPS_BETWEEN_AUDITS == 0:
                 counts.widen_on_device(plan.batches, bound.step)
         if plan.is_captured():
-            self._graphs.keep(bound.step, plan, outcome)
+            self._graphs.keep(bound.step, plan, counters)
         return outcome
 
     def read(self, groups: Groups) -> list[Settings]:
@@ -173,7 +172,7 @@ class Stepper:
         for batch in batches:
             batch.backend, batch.reason = choice.choose(batch, compiling=compiling)
             batch.state_sharding = self.state_sharding
-        shards.check(owner, self.zero_wrapper, batches, per_shard=self.accepts_shards)
+        shards.check(owner, self.zero_wrapper, batches)
         check_totals(batches)
         self._graphs.check_planning(owner, batches)
         store(batches, read, state, for_step=True)

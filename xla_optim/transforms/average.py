@@ -19,6 +19,7 @@ class Average(Transform):
 
     defaults: ClassVar = {"ema_decay": None}
     opt_in = True
+    entries = (AVERAGE,)
 
     @classmethod
     def check(cls, group: Group) -> None:
@@ -47,6 +48,10 @@ class Average(Transform):
         old = ops.where(steps == 0, param, state[AVERAGE])
         average = ops.lerp(old, stored, 1 - trace.options["ema_decay"])
         return new_param, {**new, AVERAGED_STEPS: steps + 1, AVERAGE: average}
+
+
+def is_averaged(state: Mapping[str, Any]) -> bool:
+    return AVERAGE in state and AVERAGED_STEPS in state
 
 
 def averages(

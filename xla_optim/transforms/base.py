@@ -35,7 +35,7 @@ class Trace:
     # A transform asks for noise in `init`. In `update` it can then draw 32 random bits for each
     # element of a shape, from a stream whose number no other transform uses.
     needs_noise: bool = False
-    random_bits: Callable[[Dims, int], Value] = field(init=False)
+    noise: Callable[[Dims, int], Value] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,6 +45,28 @@ class Trace:
     @property
     def is_narrow(self) -> bool:
         return self.param_dtype is not self.dtype
+
+    @property
+    def rounding(self) -> str:
+        """How the parameter is rounded. Autograd cannot follow the bits of a random rounding."""
+        options = self.options
+        is_lossy = self.is_narrow and not (options["master_weights"] or options["differentiable"])
+        return str(options["rounding"] or ("stochastic" if is_lossy else "nearest"))
+
+    @property
+    def asks_for_rounding(self) -> bool:
+        return self.options["rounding"] not in (None, "nearest")
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether noise and rounding take the fewest ops. bfloat16 steps are limited by those."""
+        return self.param_dtype is torch.bfloat16 and self.rounding == "stochastic"
+
+    def random_bits(self, dims: Dims, stream: int) -> Value:
+        if self.noise is None:
+            order = ", ".join(kind.__name__ for kind in self.transforms)
+            raise ValueError(f"Noise must precede each transform that rounds at random: {order}")
+        return self.noise(dims, stream)
 
     def global_number(self, name: str, kind: Kind = Kind.FLOAT) -> Value:
         """A number that is given for this step, or one of the whole optimizer's counters."""
@@ -78,6 +100,9 @@ class Transform:
 
     counters: ClassVar[tuple[str, ...]] = ()
     """State of the whole optimizer. Each is read as a global number, and written as a report."""
+
+    entries: ClassVar[tuple[str, ...]] = ()
+    """Keys that show, in a parameter's state, that it is in use."""
 
     only_scales: ClassVar[bool] = False
     """Whether all it does to gradients is multiply every one of them by the same number."""

@@ -7,7 +7,7 @@ import torch
 
 from xla_optim.ir.graph import Value
 from xla_optim.rule import State
-from xla_optim.transforms import stochastic
+from xla_optim.transforms.stochastic import Rounder
 
 
 class Codec(abc.ABC):
@@ -34,17 +34,15 @@ class Codec(abc.ABC):
 class FloatCodec(Codec):
     """Keeps a tensor under its own name, in a float dtype."""
 
-    def __init__(self, key: str, dtype: torch.dtype, *, rounds_from: torch.dtype | None) -> None:
-        """With `rounds_from`, the dtype of the arithmetic, it rounds stochastically."""
-        self.entries, self.stored, self.is_random = (key,), {key: dtype}, bool(rounds_from)
-        is_double = rounds_from is torch.float64
-        self._round = stochastic.from_float64 if is_double else stochastic.from_float32
+    def __init__(self, key: str, dtype: torch.dtype, rounder: Rounder | None = None) -> None:
+        """With a `rounder`, it rounds stochastically."""
+        self.entries, self.stored, self.is_random = (key,), {key: dtype}, bool(rounder)
+        self._round = rounder
 
     def encode(self, values: State, noise: Value | None) -> dict[str, Value]:
-        return {
-            key: values[key] if noise is None else self._round(values[key], dtype, noise)
-            for key, dtype in self.stored.items()
-        }
+        if noise is None or self._round is None:
+            return {key: values[key] for key in self.stored}
+        return {key: self._round(values[key], dtype, noise) for key, dtype in self.stored.items()}
 
     def decode(self, stored: State) -> dict[str, Value]:
         return {key: stored[key] for key in self.entries}

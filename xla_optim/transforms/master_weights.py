@@ -12,6 +12,7 @@ MASTER = "master_weight"
 
 class MasterWeights(Transform):
     defaults: ClassVar = {"master_weights": False}
+    entries = (MASTER,)
     keeps_idle_rows = True
 
     @classmethod

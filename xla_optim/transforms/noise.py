@@ -6,11 +6,14 @@ from xla_optim.rule import NewState, State
 from xla_optim.transforms.base import Result, Transform, with_own_state
 
 ROUNDING_STEP = "rounding_step"
+_SCATTER = 0x61C88647  # Its multiples lie far apart, so elements do not share their counts.
+_NEXT_STREAM = 0x2C9277B5  # A good multiplier for a congruential generator.
 
 
 class Noise(Transform):
     """Serves `Trace.random_bits` to the transforms inside it, and keeps the count behind them."""
 
+    entries = (ROUNDING_STEP,)
     keeps_idle_rows = True
     _counter: str | None = None  # The state that makes each step's noise new.
 
@@ -18,9 +21,9 @@ class Noise(Transform):
         state = self.inner.init(param)
         if not self.trace.needs_noise:
             return state
-        # torch.distributed.checkpoint refuses a checkpoint that lacks a key. So `state_dtype`
-        # adds none where the rule's own count will do.
-        if self.trace.options["rounding"] == "nearest" and type(state.get("step")) is int:
+        # torch.distributed.checkpoint refuses a checkpoint that lacks a key. Unless a user has
+        # asked for a way of rounding, none is added where the rule's own count will do.
+        if not self.trace.asks_for_rounding and type(state.get("step")) is int:
             self._counter = "step"
             return state
         self._counter = ROUNDING_STEP
@@ -33,10 +36,15 @@ class Noise(Transform):
 
         def random_bits(dims: Dims, stream: int) -> Value:
             places = index if dims == index.node.dims else iota(dims)
+            if self.trace.is_lean:
+                bits = _mix(apply(Op.IADD, apply(Op.IMUL, places, _SCATTER), seed_from(step)))
+                for _ in range(stream):
+                    bits = apply(Op.IMUL, bits, _NEXT_STREAM)
+                return bits
             bits = _mix(apply(Op.XOR, _mix(places), seed_from(step)))
             return _mix(apply(Op.XOR, bits, stream)) if stream else bits
 
-        self.trace.random_bits = random_bits
+        self.trace.noise = random_bits
         param, new = self.inner.update(param, grad, state)
         return param, {**new, ROUNDING_STEP: step + 1} if self._counter == ROUNDING_STEP else new
 

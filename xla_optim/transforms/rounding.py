@@ -15,14 +15,15 @@ _MODES = ("nearest", "kahan", "stochastic")
 
 
 class Rounding(Transform):
-    defaults: ClassVar = {"rounding": "nearest"}
+    defaults: ClassVar = {"rounding": None}
+    entries = (COMPENSATION,)
     keeps_idle_rows = True
 
     @classmethod
     def check(cls, group: Group) -> None:
-        if (mode := group["rounding"]) not in _MODES:
+        if (mode := group["rounding"]) not in (None, *_MODES):
             raise ValueError(f"rounding must be one of {_MODES}, not {mode!r}")
-        if group["master_weights"] and mode != "nearest":
+        if group["master_weights"] and mode not in (None, "nearest"):
             raise ValueError(
                 f"master_weights=True and rounding={mode!r} are two remedies for the same lost "
                 "digits. Choose one."
@@ -30,12 +31,12 @@ class Rounding(Transform):
 
     @classmethod
     def applies(cls, trace: Trace) -> bool:
-        return trace.is_narrow and bool(trace.options["rounding"] != "nearest")
+        return trace.is_narrow and trace.rounding != "nearest"
 
     def init(self, param: Value) -> NewState:
         trace = self.trace
         trace.training_dtype = trace.dtype
-        if trace.options["rounding"] == "stochastic":
+        if trace.rounding == "stochastic":
             trace.needs_noise = True
             return self.inner.init(param)
         # The lost digits of a small float16 weight lie below the range of float16.
@@ -46,10 +47,10 @@ class Rounding(Transform):
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
         dtype = self.trace.param_dtype
-        if self.trace.options["rounding"] == "stochastic":
+        if self.trace.rounding == "stochastic":
             exact, new = self.inner.update(param, grad, state)
             noise = self.trace.random_bits(exact.node.dims, 0)
-            return stochastic.from_float32(exact, dtype, noise), new
+            return stochastic.rounder(self.trace, dtype)(exact, dtype, noise), new
         digits, size, info = state[COMPENSATION], abs(param), torch.finfo(dtype)
         if dtype is torch.float16:  # Its subnormals are common, and evenly spaced.
             size = ops.maximum(size, info.tiny)

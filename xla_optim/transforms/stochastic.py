@@ -1,12 +1,33 @@
 """Rounds to a narrow float dtype at random, so that small changes add up on average."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import torch
 
 from xla_optim import ops
 from xla_optim.ir.graph import Value, apply, reinterpret, round_to
 from xla_optim.ir.primitives import Op
+from xla_optim.transforms.base import Trace
 
 _EXPONENT = 0x7F800000  # The bits of a float32 that hold its exponent.
+UPPER_HALF = -(2**16)  # Those that a bfloat16 has.
+
+Rounder: TypeAlias = Callable[[Value, torch.dtype, Value], Value]
+
+
+def rounder(trace: Trace, dtype: torch.dtype) -> Rounder:
+    """The function that takes this program's numbers to `dtype`."""
+    if trace.dtype is torch.float64:
+        return from_float64
+    return _by_truncation if trace.is_lean and dtype is torch.bfloat16 else from_float32
+
+
+def _by_truncation(x: Value, dtype: torch.dtype, noise: Value) -> Value:
+    """Adds noise below the last place of a bfloat16, and cuts those bits off."""
+    noisy = reinterpret(apply(Op.IADD, reinterpret(x), apply(Op.SHR, noise, attr=16)))
+    kept = ops.where(abs(x) <= torch.finfo(dtype).max, noisy, x)  # A NaN could carry to zero.
+    return reinterpret(apply(Op.IAND, reinterpret(kept), UPPER_HALF))
 
 
 def from_float32(x: Value, dtype: torch.dtype, noise: Value) -> Value:
@@ -18,7 +39,7 @@ def from_float32(x: Value, dtype: torch.dtype, noise: Value) -> Value:
     if dtype is torch.bfloat16:  # The upper half of a float32, so a carry rounds away from zero.
         carry = apply(Op.XOR, apply(Op.XOR, noise, -1), apply(Op.SIGN_MASK, bits))
         carried = apply(Op.IADD, bits, apply(Op.SHR, carry, attr=16))
-        rounded = reinterpret(apply(Op.IAND, carried, -(2**16)))
+        rounded = reinterpret(apply(Op.IAND, carried, UPPER_HALF))
     else:
         binade = reinterpret(apply(Op.IAND, bits, _EXPONENT))
         spacing = ops.where(binade > info.tiny, binade, info.tiny) * info.eps

@@ -8,9 +8,10 @@ import torch
 
 from xla_optim.ir.graph import Value, is_tensor
 from xla_optim.rule import Hyper, NewState, Rule, State
+from xla_optim.transforms import stochastic
 from xla_optim.transforms.base import Group, Result, Transform
 from xla_optim.transforms.codec import Codec, FloatCodec
-from xla_optim.transforms.eight_bit import EightBitCodec
+from xla_optim.transforms.eight_bit import SECOND_CODES, EightBitCodec
 
 _STATE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -21,6 +22,7 @@ _Entry = TypeVar("_Entry")
 class Storage(Transform):
     defaults: ClassVar = {"state_dtype": None, "state_bits": None}
     static = ("state_bits",)
+    entries = (SECOND_CODES,)
     keeps_idle_rows = True
 
     @classmethod
@@ -50,7 +52,7 @@ class Storage(Transform):
         trace.rule_keys = tuple(state)
         # Checkpoints have the count under `rounding` even if the rule has no tensor to round.
         trace.needs_noise |= any(codec.is_random for codec in self._codecs) or bool(
-            trace.state_noise and trace.options["rounding"] != "nearest"
+            trace.state_noise and trace.asks_for_rounding
         )
         return state
 
@@ -69,8 +71,8 @@ class Storage(Transform):
                 if key in trace.rule.exact_state and dtype.itemsize <= trace.param_dtype.itemsize:
                     dtype = trace.param_dtype
                 # Rounded to nearest, a bfloat16 average with a beta of 0.999 would never decay.
-                rounds_from = trace.dtype if self._is_narrow(dtype) else None
-                codecs.append(FloatCodec(key, dtype, rounds_from=rounds_from))
+                rounder = stochastic.rounder(trace, dtype) if self._is_narrow(dtype) else None
+                codecs.append(FloatCodec(key, dtype, rounder))
         return codecs
 
     def update(self, param: Value, grad: Value, state: State) -> Result:
@@ -95,7 +97,7 @@ class Storage(Transform):
             return None
         if trace.options["master_weights"] or trace.param_dtype is torch.float16:
             return trace.dtype
-        return None if trace.options["rounding"] == "nearest" else trace.param_dtype
+        return None if trace.rounding == "nearest" else trace.param_dtype
 
     def _is_narrow(self, dtype: torch.dtype) -> bool:
         return dtype.itemsize < self.trace.dtype.itemsize
@@ -121,6 +123,12 @@ def check_rule(group: Group, rule: Rule, owner: str, index: int) -> None:
         raise ValueError(
             f"{owner} does not take state_bits, which is for Adam's kind of second moment. To "
             "halve its state, pass state_dtype=torch.bfloat16."
+        )
+    # A maximum or a difference of coarse averages would turn their rounding noise into a bias.
+    for flag in filter(group.get, rule.too_fine_for_8_bits if group.get("state_bits") else ()):
+        raise ValueError(
+            f"state_bits=8 is too coarse for {flag}=True. To halve the state, pass "
+            "state_dtype=torch.bfloat16 instead."
         )
 
 

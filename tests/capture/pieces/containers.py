@@ -246,6 +246,7 @@ def sets():
         both = {"x", fixed[0][0]} | {"z"}
         both.add("y")
         names.add("y")
+        h = h + len(set(fixed[0]) - {"a"}) + 3 * len(names - {"b"})
         return h * len(both) + ("b" in names) + 2 * ("a" in frozenset(fixed[0]))
 
     changes = [lambda: names.add("c"), lambda: names.discard("b")]
@@ -256,6 +257,12 @@ def sets():
 def a_loop_over_a_new_set():
     values = [3, 1, 2, 1]
     return Piece(lambda h: fold(h, set(values)), storing(values, 0, 8, 0))
+
+
+@piece
+def a_loop_over_a_set_comprehension():
+    values = [3, 1, 2, 1]
+    return Piece(lambda h: fold(h, {x for x in values if x}), storing(values, 0, 8, 0))
 
 
 @piece

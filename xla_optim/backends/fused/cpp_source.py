@@ -9,6 +9,7 @@ from xla_optim.backends.fused import source
 from xla_optim.backends.fused.loops import FIRST_INDEX, GRADIENT, ORDER, Loop, Memory, Nest
 from xla_optim.ir.graph import Kind, Node
 from xla_optim.ir.primitives import Op
+from xla_optim.transforms.stochastic import UPPER_HALF
 
 _FORMATS = {
     torch.float64: "Plain<double>",
@@ -115,7 +116,7 @@ def _loop(nest: Nest, number: int) -> str:
     for node, expression in source.assignments(loop, name, SPELLING, _literal):
         per_element.append(f"const {_TYPES[node.kind]} {name[node]} = {expression};")
     for node, memory in loop.stores:
-        is_exact = (node.op, node.attr, memory.dtype) == (Op.ROUND_TO, *[torch.bfloat16] * 2)
+        is_exact = memory.dtype is torch.bfloat16 and _fits_bfloat16(node, loop)
         store = f"{_FORMATS[memory.dtype]}::{'store_exact' if is_exact else 'store'}"
         per_element.append(f"{row[memory]}[c] = {store}({name[node]});")
     for how, term, memory, result in loop.reductions:
@@ -142,6 +143,16 @@ def _loop(nest: Nest, number: int) -> str:
         clauses=" ".join(clauses),
         folds=_FOLD.format(**common, calls="\n      ".join(folds)) if folds else "",
     )
+
+
+def _fits_bfloat16(node: Node, loop: Loop) -> bool:
+    """Whether storing it needs no rounding."""
+    if node.op is Op.WHERE:
+        return all(_fits_bfloat16(branch, loop) for branch in node.args[1:])
+    if node.op is Op.FROM_BITS and node.args[0].op is Op.IAND:
+        return bool(node.args[0].args[1].attr == UPPER_HALF)
+    is_loaded = any(x is node and memory.dtype is torch.bfloat16 for x, memory in loop.loads)
+    return is_loaded or (node.op is Op.ROUND_TO and node.attr is torch.bfloat16)
 
 
 def _address(memory: Memory) -> str:

@@ -110,6 +110,9 @@ class XlaPlatform(Platform):
     def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
         return xla_runtime.upload(tensor, device) if tensor.is_cpu else tensor.to(device)
 
+    def copy_into(self, target: Tensor, value: Tensor) -> None:
+        target.copy_(self.duplicate(value.detach().to(target.device)))
+
     def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
         self.make_readable(tensors)
         self.settle(tensors)
@@ -150,11 +153,11 @@ class XlaPlatform(Platform):
         """On the device, the view would become an output of the next training graph."""
         return tensor if spmd.is_on() else self.fetch([tensor])[0].reshape(-1)
 
-    def mend_planners(self, group_keys: tuple[str, ...]) -> None:
-        super().mend_planners(group_keys)
+    def mend_planners(self, names: checkpoint_planners.Names) -> None:
+        super().mend_planners(names)
         if spmd.is_on():
             checkpoint_planners.save_repeated_shards()
-            checkpoint_planners.load_group_keys(group_keys, spmd=True)
+            checkpoint_planners.load_whole(names, under_spmd=True)
 
     def launching(self, device: torch.device, *, compiling: bool) -> AbstractContextManager[None]:
         """Under torch.compile and in eager mode, nobody will call `torch_xla.sync()`."""

@@ -27,6 +27,7 @@ class _Sets:
     def __init__(self) -> None:
         self._order_matters = True
         self._in_real_order: list[tuple[Any, list[Any]]] = []  # Sets, with their first items.
+        self._growing: dict[Any, set[Any]] = {}  # The real sets that comprehensions would build.
 
     def _call_minding_order(self, order_matters: bool, call: Any, *args: Any) -> Any:
         before, self._order_matters = self._order_matters, order_matters
@@ -46,15 +47,24 @@ class _Sets:
             builtin.fn is set and args and isinstance(args[0], kinds.BaseListVariable)
         )
         if is_from_sequence and all(isinstance(x, kinds.ConstantVariable) for x in args[0].items):
-            real = list(set([x.value for x in args[0].items]))  # noqa: C403
-            result.items = dict(
-                sorted(result.items.items(), key=lambda x: real.index(x[0].vt.value))
-            )
-            self._in_real_order.append((result, list(result.items)))
+            self._put_in_order(result, set([x.value for x in args[0].items]))  # noqa: C403
         return result
 
+    def _put_in_order(self, variable: Any, real: set[Any]) -> None:
+        places = {value: place for place, value in enumerate(real)}
+        variable.items = dict(sorted(variable.items.items(), key=lambda x: places[x[0].vt.value]))
+        self._in_real_order.append((variable, list(variable.items)))
+
     def call_method(self, call: Any, variable: Any, tx: Any, name: str, *rest: Any) -> Any:
-        return self._call_minding_order(name == "__iter__", call, variable, tx, name, *rest)
+        real = self._growing.pop(variable, None if variable.items else set())
+        result = self._call_minding_order(name == "__iter__", call, variable, tx, name, *rest)
+        if real is not None and tx.current_instruction.opname == "SET_ADD" and name == "add":
+            added = rest[0][0].realize()
+            if isinstance(added, kinds.ConstantVariable):
+                real.add(added.value)
+                self._growing[variable] = real
+                self._put_in_order(variable, real)
+        return result
 
     def unpack(self, unpack: Any, variable: Any, tx: Any) -> Any:
         is_known = any(x is variable and list(x.items) == keys for x, keys in self._in_real_order)

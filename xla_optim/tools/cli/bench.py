@@ -106,7 +106,12 @@ def _installation_problem(model: str) -> str | None:
             f"Run `pip install {' '.join(missing)}`, "
             "or install xla-optim with its `integrations` extra."
         )
-    return xla_runtime.version_mismatch()
+    if xla_runtime.version_mismatch():
+        try:
+            xla_runtime.bindings()
+        except RuntimeError as error:
+            return str(error)
+    return None
 
 
 def _contenders(args: argparse.Namespace) -> list[modes.Mode]:

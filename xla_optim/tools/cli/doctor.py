@@ -25,19 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    xla_version, mismatch = xla_runtime.installed_version(), xla_runtime.version_mismatch()
-    problems = [mismatch] if mismatch else []
+    xla_version, problems = xla_runtime.installed_version(), []
     _show("xla_optim", __version__)
     _show("python", platform.python_version())
     _show("torch", str(torch.__version__))
-    if xla_version is None:
-        _show("torch_xla", "not installed")
-    else:
-        _show("torch_xla", f"{xla_version} ({'does not match' if mismatch else 'matches'} torch)")
+    _show("torch_xla", xla_version or "not installed")
 
     devices = outside_xla()
     has_accelerator = len(devices) > 1
-    if xla_version and not mismatch:
+    if xla_version:
         try:
             devices[xla_runtime.default_device()] = describe_xla(xla_runtime.hardware())
             has_accelerator |= xla_runtime.hardware() != "CPU"
@@ -50,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
             _show(f"{name} on {device.type}", _backend(name, device))
 
     try:
-        built = "not built: the versions do not match" if mismatch else f"built at {shim.build()}"
+        built = f"built at {shim.build()}"
     except BuildError as error:
         built = f"not built: {error}"
     _show("shim", f"{'on' if shim.is_enabled() else 'off'}, {built}")

@@ -20,7 +20,7 @@ class Hyper:
     """
 
     training_dtype: torch.dtype
-    """The parameter's dtype, or float32 under `master_weights` or `rounding`."""
+    """The dtype of the arithmetic, or the parameter's if that is rounded to nearest."""
 
     state_noise: float
     """The epsilon of the state's dtype if the state is rounded stochastically, and otherwise 0."""

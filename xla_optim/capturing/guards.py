@@ -4,8 +4,10 @@ import functools
 import inspect
 import operator
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import repeat
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -25,6 +27,9 @@ class ExtraGuards:
     """Notes, during one compile, the settings and the methods that the compiled code relies on."""
 
     def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
         self._answers = [(read, read()) for read in _SETTINGS]
         self._lookups: set[tuple[weakref.ref[type], str]] = set()
 
@@ -44,19 +49,24 @@ class ExtraGuards:
         found: list[Iterator[bool]] = [
             map(operator.eq, _results_of(read), repeat(value)) for read, value in self._answers
         ]
+        absent: dict[weakref.ref[type], list[str]] = defaultdict(list)
         for owner, name in self._lookups:
-            found += _checks_of_entry(owner, name)
+            if name in vars(owner() or object):
+                found += _checks_of_entry(owner, name)
+            else:
+                absent[owner].append(name)
+        for owner, names in absent.items():
+            keys = map(MappingProxyType.keys, map(vars, _results_of(owner)))
+            found.append(map(operator.methodcaller("isdisjoint", names), keys))
         return found
 
 
 def _checks_of_entry(owner: weakref.ref[type], name: str) -> list[Iterator[bool]]:
-    """That a class defines the same method or none. Dynamo guards the values of other entries."""
+    """That a class defines the same method. Dynamo guards the values of other entries."""
     entries = map(vars, _results_of(owner))
     own: Any = vars(owner() or object)
-    if name not in own or not hasattr(own[name], "__get__"):
-        return [
-            map(operator.is_, map(operator.contains, entries, repeat(name)), repeat(name in own))
-        ]
+    if not hasattr(own[name], "__get__"):
+        return [map(operator.contains, entries, repeat(name))]
     current = map(operator.methodcaller("get", name), entries)
     if not inspect.isfunction(own[name]):
         return [map(operator.is_, current, repeat(own[name]))]

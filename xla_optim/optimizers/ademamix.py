@@ -70,7 +70,7 @@ class AdEMAMix(Optimizer):
         params: The parameters, or dicts that define groups of them.
         lr: The learning rate.
         betas: `(beta1, beta2, beta3)`, the decay rates of `m`, `v` and `b`, which start at 0.
-        alpha: The weight of the slow average `b`.
+        alpha: The weight of the slow average `b`. The authors' code has a default of 2.
         beta3_warmup, alpha_warmup: The steps over which `b`'s half-life rises from `m`'s, and its
             weight from 0. The paper sets both to the length of the run, which keeps it stable.
         eps: Keeps the divisor above zero.

@@ -41,6 +41,9 @@ _OPERATOR_NAMES = {
 
 
 class Watcher(Protocol):
+    def restart(self) -> None:
+        """Dynamo begins the frame again, to stop earlier."""
+
     def note_lookup(self, owner: type, name: str) -> None:
         """The compiled code relies on what this class and its bases define under the name."""
 
@@ -61,6 +64,7 @@ class _Guarding:
             answers = map(all, zip(*self._watcher.checks(), strict=True))
             maker.guard_manager.root.add_lambda_guard(functools.partial(next, answers), description)
 
+        self._watcher.restart()
         start(graph)
         graph.guards.add(source.GlobalStateSource().make_guard(build))
 

@@ -13,8 +13,9 @@ from torch.nn.utils import clip_grad
 
 from xla_optim.backends.xla import clipping
 from xla_optim.backends.xla.clipping import Task
-from xla_optim.compat import xla_runtime
+from xla_optim.compat import dtensors, xla_runtime
 from xla_optim.compat.tensors import is_xla, storage_id
+from xla_optim.step.sharded import gradients as sharded
 
 _torchs_clip = clip_grad.clip_grad_norm_
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -31,7 +32,8 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_`, traced as one node for gradients on an XLA device.
 
     It scales the gradients in place so that their total norm is at most `max_norm`, and returns
-    that norm as it was before. Other gradients go to torch's own function.
+    that norm as it was before. DTensors take one collective for each mesh. Other gradients go to
+    torch's own function.
     """
     return _clip(_torchs_clip, parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
@@ -46,6 +48,11 @@ def _clip(
 ) -> Tensor:
     params = _listed(parameters)
     grads = _grads(params)
+    if sharded.can_measure(grads, float(norm_type)):
+        norm = sharded.total_norm(grads, float(norm_type))
+        if not error_if_nonfinite or dtensors.local(norm).isfinite():
+            sharded.scale_to(grads, float(max_norm), norm)
+            return norm
     if foreach or not _can_trace(grads):
         return original(params or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     limit, order = float(max_norm), float(norm_type)
@@ -65,6 +72,8 @@ def _total_norm(
     foreach: bool | None = None,
 ) -> Tensor:
     listed = _listed(tensors)
+    if not error_if_nonfinite and sharded.can_measure(listed, float(norm_type)):
+        return sharded.total_norm(listed, float(norm_type))
     if foreach or error_if_nonfinite or not _can_trace(listed):
         return original(listed, norm_type, error_if_nonfinite, foreach)
     return clipping.run(Task(float(norm_type), None), listed)
@@ -79,6 +88,8 @@ def _clip_with_norm(
 ) -> None:
     params = _listed(parameters)
     grads = _grads(params)
+    if sharded.can_measure(grads, 2) and dtensors.is_whole(total_norm):
+        return sharded.scale_to(grads, float(max_norm), total_norm)
     if foreach or not (grads and _can_trace([*grads, total_norm]) and total_norm.ndim == 0):
         return original(params, max_norm, total_norm, foreach)
     clipping.run(Task(None, "spread"), grads, float(max_norm), total_norm)

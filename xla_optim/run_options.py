@@ -72,8 +72,9 @@ def check_unswapped(
     """
     groups, name = optimizer.param_groups, type(optimizer).__name__
     is_narrow = any(param.itemsize == 2 for group in groups for param in group["params"])
+    usual_rounding = "stochastic" if hasattr(optimizer, "_xla_optim_stepper") else "nearest"
     for option, value in forced.items():
-        is_idle = value in (False, "nearest") or (option in _FOR_16_BITS and not is_narrow)
+        is_idle = value in (False, usual_rounding) or (option in _FOR_16_BITS and not is_narrow)
         if is_idle or option in apart_from:
             continue
         if option in _STORAGE and not is_strict:

@@ -25,6 +25,7 @@ class StandIn(Optimizer):
     _xla_optim_hidden: ClassVar[frozenset[str]]
     # The options that its class takes from the constructor alone, whatever a group says.
     _xla_optim_ungrouped: ClassVar[frozenset[str]]
+    _xla_optim_is_disclosed = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,6 +54,7 @@ class StandIn(Optimizer):
         self.param_groups[:] = map(_raw, self.param_groups)
         for group, options in zip(self.param_groups, forced, strict=True):
             group.update(options)
+        self._xla_optim_is_disclosed = True
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -76,6 +78,8 @@ class StandIn(Optimizer):
                 for name in self._xla_optim_hidden:
                     group.pop(name, None)
                 group.update({key: x for key, x in whole.items() if key in ignored})
+            if self._xla_optim_is_disclosed:
+                self._xla_optim_disclose()
 
         # These hooks run after the script's pre-hooks and before its post-hooks.
         with (
@@ -139,6 +143,7 @@ class _GroupOfNumbers(collections.UserDict[str, Any], dict[str, Any]):  # type: 
 
     def __init__(self, group: Group, kinds: Mapping[str, type]) -> None:
         self.data, self._kinds = group, kinds
+        dict.__setitem__(self, "params", None)  # json takes a dictionary with no entry for empty.
 
     def __getitem__(self, key: str) -> Any:
         value = self.data[key]

@@ -16,6 +16,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
@@ -89,11 +90,17 @@ def _after_torch_xla(_: ModuleType) -> None:
 
 @functools.cache
 def _watch_other_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check_forced_options)
+    register_optimizer_step_pre_hook(_before_any_step)
 
 
-def _check_forced_options(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling() or isinstance(optimizer, StandIn) or optimizer in _checked:
+def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not isinstance(optimizer, StandIn):
+        _check_forced_options(optimizer)
+
+
+@_disable_dynamo
+def _check_forced_options(optimizer: torch.optim.Optimizer) -> None:
+    if optimizer in _checked:
         return
     inside = tree_leaves([x for key, x in vars(optimizer).items() if key not in _TORCHS_TABLES])
     if not any(isinstance(x, torch.optim.Optimizer) for x in inside):  # A wrapper passes it on.

@@ -64,6 +64,8 @@ def test_a_private_use_device_defaults_to_the_fused_kernels_that_it_has():
         vendor.impl("_fused_adamw_", lambda *args, **kwargs: None, "PrivateUse1")
         assert default("AdamW") == "aten"
         assert default("Adam") == default("Lion") == default("AdamW", fused=False) == "tensor"
+        vendor.impl("_foreach_add_.List", lambda *args, **kwargs: None, "PrivateUse1")
+        assert (default("AdamW"), default("Lion"), default("NAdam")) == ("aten", *["foreach"] * 2)
 
 
 @pytest.mark.parametrize("flags", [{}, {"foreach": True}, {"foreach": False}], ids=str)
@@ -127,6 +129,24 @@ def test_launches_follow_the_chunks_and_not_the_tensors(case):
         return recorded.count
 
     assert launches(100) == launches(5) < 250
+
+
+@pytest.mark.parametrize("name", ["NAdam", "Lion", "RMSprop"])
+def test_a_device_with_foreach_ops_gets_a_few_ops_for_all_tensors(name, monkeypatch):
+    """The meta device stands in for a vendor's."""
+    monkeypatch.setattr(choice, "private_use_name", lambda: "meta")
+    monkeypatch.setattr(choice, "has_own_kernel", lambda op, _: op.startswith("_foreach_"))
+
+    def launches(count):
+        params = [torch.empty(3, 4, device="meta") for _ in range(count)]
+        for param in params:
+            param.grad = torch.empty_like(param)
+        (optimizer := getattr(xla_optim, name)(params)).step()
+        with Launches() as recorded:
+            optimizer.step()
+        return recorded.count
+
+    assert launches(100) == launches(5) < 60
 
 
 def test_joined_tensors_keep_their_own_noise_and_counts():

@@ -28,6 +28,11 @@ def test_launch_zero_and_fsdp():
     assert "passed" in run_python("-m", "support.offline", JOBS / "replicas.py")
 
 
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_dtensors(ranks, tmp_path):
+    assert run_python(JOBS / "dtensors.py", ranks, tmp_path).count("passed") == ranks
+
+
 def test_ddp_and_fsdp2_on_two_gloo_ranks(tmp_path):
     assert run_python(JOBS / "gloo.py", tmp_path / "store").count("passed") == 2
 

@@ -267,7 +267,9 @@ def with_gradient_100(kind=None, **options):
 def test_options_outlast_a_conversion(change):
     xla_optim.swap_optimizers(options={"max_grad_norm": 1})
     param, optimizer = with_gradient_100()
-    change(optimizer).step()
+    saved, changed = optimizer.state_dict(), change(optimizer)
+    optimizer.load_state_dict(saved)
+    changed.step()
     assert param.item() == pytest.approx(-1)
     _, optimizer = with_gradient_100()
     optimizer.param_groups[0]["max_grad_norm"] = 5
@@ -338,6 +340,8 @@ def test_16_bit_weights_learn_unless_the_option_says_nearest():
     assert moved() == pytest.approx(1e-3, rel=0.1)
     xla_optim.swap_optimizers(options={"rounding": "nearest"})
     assert moved() == 0
+    with pytest.raises(RuntimeError, match="cannot apply rounding=nearest"):
+        train(xla_optim.SGD(make_params([(3,)], dtype=torch.bfloat16)), 1)
 
 
 def test_prodigy_shows_python_numbers(device):
@@ -355,6 +359,7 @@ def test_prodigy_shows_python_numbers(device):
         train(ours, 2, start=2, after=lambda: list(ours.__getstate__()["param_groups"][0].items()))
     assert device == "cpu" or counts.host_reads == 0
     (group,) = ours.param_groups
+    assert json.loads(json.dumps(group, default=str))["k"] == 4
     for shown in (group, {**group}, dict(group), group.copy(), copy.deepcopy(group)):
         numbers = json.loads(json.dumps({key: shown.get(key) for key in ("d", "d_max", "k")}))
         assert numbers == pytest.approx({key: theirs[key] for key in numbers}, rel=1e-3)

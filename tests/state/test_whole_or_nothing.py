@@ -14,6 +14,7 @@ from support.training import assert_identical, make_params, params_of, snapshot,
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 SHAPES = [(5, 3), (4, 4)]
+FLAT = helpers.StateDictOptions(flatten_optimizer_state_dict=True)
 
 
 def through_files(saved, optimizer, path, **planner):
@@ -67,17 +68,45 @@ def test_a_16_bit_checkpoint_without_a_count_needs_no_flag(case, device, tmp_pat
     torch.testing.assert_close({k: x for k, x in found.items() if x}, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("bits", [(8, None), (None, 8)], ids=str)
-def test_flattened_moments_of_the_other_form_are_refused(bits, tmp_path):
-    model, flat = torch.nn.Linear(2, 2), helpers.StateDictOptions(flatten_optimizer_state_dict=True)
-    first, second = (train(xla_optim.Adam(model.parameters(), state_bits=x), 1) for x in bits)
+@pytest.mark.parametrize(
+    "forms", [*((form, {}) for form in FORMS[1:]), ({}, {"state_bits": 8})], ids=str
+)
+def test_a_flattened_checkpoint_of_another_form_is_refused(forms, tmp_path):
+    model, flat = torch.nn.Linear(2, 2).bfloat16(), FLAT
+    first, second = (train(xla_optim.Adam(model.parameters(), **x), 1) for x in forms)
     dcp.save(helpers.get_optimizer_state_dict(model, first, options=flat), checkpoint_id=tmp_path)
-    with pytest.raises(dcp.CheckpointException, match="8-bit moments"):
+    with pytest.raises(dcp.CheckpointException, match="Only one of the checkpoint"):
         dcp.load(
             helpers.get_optimizer_state_dict(model, second, options=flat),
             checkpoint_id=tmp_path,
             planner=dcp.DefaultLoadPlanner(allow_partial_load=True),
         )
+
+
+def test_a_flattened_checkpoint_needs_no_count():
+    model = torch.nn.Linear(2, 2).bfloat16()
+    theirs, ours = (x(model.parameters(), momentum=0.9) for x in (torch.optim.SGD, xla_optim.SGD))
+    saved = helpers.get_optimizer_state_dict(model, train(theirs, 2), options=FLAT)
+    model.zero_grad()
+    helpers.set_optimizer_state_dict(model, ours, saved, options=FLAT)
+    assert_identical(ours, theirs)
+
+
+def test_counts_that_another_library_keeps_as_numbers(tmp_path):
+    ours, resumed = (xla_optim.Adam(make_params(SHAPES)) for _ in range(2))
+    saved = copy.deepcopy(train(ours, 2).state_dict())
+    for entries in saved["state"].values():
+        entries["step"] = 2
+    found = snapshot(through_files(saved, resumed, tmp_path))
+    torch.testing.assert_close(found["state"], snapshot(ours)["state"])
+
+
+def test_state_of_another_shape_is_still_refused(tmp_path):
+    saved = train(
+        xla_optim.Adam(make_params([(8, 4)]), state_bits=8, ema_decay=0.5), 1
+    ).state_dict()
+    with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+        through_files(saved, xla_optim.Adam(make_params([(4, 4)]), state_bits=8), tmp_path)
 
 
 @pytest.mark.parametrize("beta1", [0.9, 0.0])

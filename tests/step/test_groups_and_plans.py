@@ -90,12 +90,13 @@ def test_alternating_gradients_do_not_plan_again(device):
 
     ours, plans = xla_optim.Adam(make_params(cases.SHAPES, device)), []
     train(ours, 9, missing=missing, after=lambda: plans.append(plan_of(ours)))
-    assert len(set(plans)) == 3
+    assert len(set(plans)) == (3 if device == "xla" else 2)
     assert_same(ours, train(torch.optim.Adam(make_params(cases.SHAPES)), 9, missing=missing))
 
 
 def test_the_kept_plans_are_bounded():
-    ours = train(xla_optim.Adam(make_params([(1,)] * 20)), 20, missing=lambda step: (step,))
+    ours = xla_optim.SGD(params := make_params([(1,)] * 70, "meta"))
+    train(ours, len(params), missing=lambda step: (step,))
     assert len(ours._xla_optim_stepper._plans) == stepper.KEPT_PLANS
 
 

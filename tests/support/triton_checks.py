@@ -82,6 +82,12 @@ def interpret():
         else:  # Only we have these features, and other tests pin the tensor back end's results.
             expected = trained(build, dtype, shapes, "tensor", steps)
             assert_same(ours, expected, **tolerance, equal_nan=True)
+    for name in ("NAdam", "Adafactor"):
+        results = []
+        for backend in ("kernel", "tensor"):
+            optimizer = trained(cases.Case(name, GUARDS).ours, DTYPES[0], [(5, 3)] * 3, backend, 1)
+            results.append(train(optimizer, 2, start=1, missing=lambda step: [step]))
+        assert_same(*results, atol=1e-5)
     return len(runs)
 
 

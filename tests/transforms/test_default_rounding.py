@@ -92,6 +92,28 @@ def test_it_compiles_once_and_reads_nothing():
     assert (counts.compiles, counts.host_reads) == (1, 0)
 
 
+def test_float32_state_of_the_users_own_stays_float32(device):
+    optimizer = train(xla_optim.Adam(make_params([(3,)], device, torch.bfloat16)), 1)
+    (state,) = optimizer.state.values()
+    state["exp_avg_sq"] = state["exp_avg_sq"].float()
+    train(optimizer, 2)
+    assert state["exp_avg_sq"].dtype is torch.float32
+
+
+def test_no_weight_runs_away_under_optimizers_that_take_one_step_each():
+    param = ones(Place("kernel"))
+    for _ in range(50):
+        run(xla_optim.SGD([param], lr=1e-4))
+    assert 0.98 < param.min() < 1
+
+
+def test_it_compiles_with_dynamic_shapes():
+    ours, eager = (xla_optim.AdamW(make_params([(3,)], dtype=torch.bfloat16)) for _ in range(2))
+    fill_grads(ours.param_groups[0]["params"])
+    torch.compile(lambda: ours.step(), backend="eager", dynamic=True)()
+    assert_identical(ours, run(eager))
+
+
 def test_a_differentiable_step_rounds_to_nearest():
     start = torch.ones(4, dtype=torch.bfloat16, requires_grad=True)
     (param := start.clone()).grad = torch.ones_like(start)

@@ -1,17 +1,21 @@
 """The unit of work that back ends run, and the tensors that one step brings to it."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+from xla_optim.compat.dtensors import Layout
 from xla_optim.compat.tensors import is_plain, walk_together
 from xla_optim.ir.program import Program
 from xla_optim.ir.settings import Number
+
+_T = TypeVar("_T")
 
 
 class Traits(NamedTuple):
@@ -51,11 +55,26 @@ class Member:
     # Meanwhile, entries that are stored in another form, and the names that they will have.
     replaced: dict[str, Any] = field(default_factory=dict)
     replacements: tuple[str, ...] = ()
+    # For a shard: the index of its first element in the whole tensor, or else those of all.
+    start: int = 0
+    order: Tensor | None = None
 
     @property
     def first_index(self) -> int:
         """Where its elements' indices start, so that each parameter gets its own noise."""
-        return self.position * 0x9E3779B1 % 2**30
+        return self.position * 0x9E3779B1 % 2**30 + self.start
+
+    def indices(self, offset: int = 0, like: Tensor | None = None) -> int | Tensor:
+        """The index of its first element or, if they do not count up from that, of each.
+
+        With `like`, it is for a piece that starts at `offset`.
+        """
+        if self.order is None:
+            return self.first_index + offset
+        like = self.order if like is None else like
+        return (
+            self.order.view(-1)[offset : offset + like.numel()].view(like.shape) + self.first_index
+        )
 
 
 @dataclass(eq=False)
@@ -71,10 +90,18 @@ class Batch:
     state_dtypes: dict[str, torch.dtype]
     traits: Traits
     is_repeat: bool = False  # Its parameters are listed twice, and totals have counted them.
+    layout: Layout | None = None  # For DTensors that are stepped through their shards.
     state_sharding: Any = None  # From `Platform.sharding_over`.
     backend: str = ""
     reason: str = ""
     members: list[Member] = field(default_factory=list)
+
+    @property
+    def may_skip_members(self) -> bool:
+        """Whether its runner can leave out members that have no gradient in some step."""
+        is_ordinary = self.traits.plain and self.traits.dense and self.layout is None
+        is_recorded = self.program.options.get("differentiable")
+        return is_ordinary and not is_recorded and self.device.type in ("cpu", "cuda")
 
     @functools.cached_property
     def positions(self) -> list[int]:
@@ -96,6 +123,10 @@ class Operands(NamedTuple):
     grads: list[Tensor]
     state: Mapping[str, list[Tensor]]  # For each name in the state, every member's entry.
     numbers: Sequence[Sequence[Number]]  # By `Member.group`.
+    present: list[bool] | None = None  # Which members have a gradient, unless all have.
+
+    def only_present(self, column: Iterable[_T]) -> list[_T]:
+        return list(column if self.present is None else itertools.compress(column, self.present))
 
 
 class Step(NamedTuple):
@@ -109,10 +140,15 @@ class Step(NamedTuple):
     states: Sequence[Any]  # Likewise.
     numbers: Sequence[Sequence[Number]]  # The values of the options, by `Member.group`.
     given: GlobalNumbers  # What the caller supplies: a scaler's `found_inf` and `grad_scale`.
+    absent: frozenset[int] = frozenset()  # Positions whose entry in `grads` must not be read.
 
     def operands(self, batch: Batch) -> Operands:
         states = list(map(self.states.__getitem__, batch.positions))
         columns = {
             key: list(map(operator.itemgetter(key), states)) for key in batch.program.initial
         }
-        return Operands(list(map(self.grads.__getitem__, batch.positions)), columns, self.numbers)
+        grads = list(map(self.grads.__getitem__, batch.positions))
+        if not self.absent or self.absent.isdisjoint(batch.positions):
+            return Operands(grads, columns, self.numbers)
+        present = [position not in self.absent for position in batch.positions]
+        return Operands(grads, columns, self.numbers, present)

@@ -9,7 +9,7 @@ from xla_optim.backends.fused.aten import AtenBackend
 from xla_optim.backends.platforms import platform_of
 from xla_optim.backends.protocol import Backend
 from xla_optim.backends.xla.runner import XlaBackend
-from xla_optim.compat.tensors import private_use_name
+from xla_optim.compat.tensors import has_own_kernel, private_use_name
 
 BACKENDS: dict[str, Backend] = {
     kind.name: kind()
@@ -65,6 +65,8 @@ def _preferred(batch: Batch, compiling: bool) -> tuple[str, str]:
     has_aten = not _obstacle("aten", batch)
     if has_aten and device == private_use_name():
         return "aten", f"{device} has ATen's fused kernel for this rule"
+    if device == private_use_name() and has_own_kernel("_foreach_add_.List", batch.device):
+        return "foreach", f"{device} has registered torch's _foreach_ ops"
     if device not in ("cpu", "cuda"):
         return "tensor", f"plain torch ops are the safe choice on {device}"
     if has_aten and _fastest_first(batch)[0] == "aten":
@@ -103,7 +105,7 @@ def _fused(batch: Batch) -> tuple[str, str]:
             return backend, "fused=True"
         problems.append(problem)
     # torch accepts these, and transformers passes the flag by default.
-    if not batch.traits.plain and batch.program.elementwise and not batch.traits.sparse:
+    if not batch.traits.plain and not batch.traits.sparse:
         return "tensor", "fused=True cannot apply to a tensor subclass"
     causes = ", and ".join(dict.fromkeys(problems))
     if kernel.NO_TRITON in problems:

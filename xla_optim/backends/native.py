@@ -4,11 +4,12 @@ import abc
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
+from xla_optim.backends.batch import Batch, GlobalNumbers, Member, Operands, Step
 from xla_optim.backends.eager.listing import outputs_for_member
 from xla_optim.backends.platforms import platform_of
 from xla_optim.backends.protocol import PartialTotals, Runner, commit_whole
@@ -60,17 +61,17 @@ class NativeRunner(Runner[Operands]):
     def measure(self, bound: Operands, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
         batch, program = self._batch, self._batch.program
         phase = program.measures.get(depth)
-        if phase is None or batch.is_repeat:
+        if phase is None or batch.is_repeat or is_idle(bound):
             return []
         if not phase.body:
             params, *state = self._columns(bound)
             columns = dict(zip(program.inputs, [params, bound.grads, *state], strict=True))
-            terms = [columns[node] for node in phase.outputs]
+            terms = [bound.only_present(columns[node]) for node in phase.outputs]
         else:
             # Each member's terms are joined at once, so that only one member's are in memory.
             values = self._measuring[depth].evaluate(bound, global_numbers)
             terms = [[] for _ in phase.totals]
-            for i, row in enumerate(self._rows(bound)):
+            for i, row in bound.only_present(enumerate(self._rows(bound))):
                 results = outputs_for_member(program, phase, row, values, i, batch.members[i])
                 for found, total, result in zip(terms, phase.totals, results, strict=True):
                     found.append(self._platform.total(total.combine, [result], program.dtype))
@@ -79,11 +80,13 @@ class NativeRunner(Runner[Operands]):
             for total, tensors in zip(phase.totals, terms, strict=True)
         ]
 
-    def update(self, bound: Operands, global_numbers: GlobalNumbers) -> object:
+    def update(self, bound: Operands, global_numbers: GlobalNumbers) -> list[Any]:
+        if is_idle(bound):
+            return []
         values = self._scalars.evaluate(bound, global_numbers)
         deferred = self._launch(bound, values)
         commit_whole(lambda: self._scalars.commit(bound, values))
-        return deferred
+        return [deferred] if deferred else []
 
     @abc.abstractmethod
     def _launch(self, operands: Operands, values: Values) -> object:
@@ -109,6 +112,10 @@ class NativeRunner(Runner[Operands]):
         return list(map(list, zip(*self._columns(operands), operands.grads, strict=True)))
 
 
+def is_idle(operands: Operands) -> bool:
+    return operands.present is not None and not any(operands.present)
+
+
 def obstacle_to_lists(batch: Batch) -> str | None:
     """What only plain ops on one tensor at a time can take."""
     if batch.traits.sparse:
@@ -116,12 +123,17 @@ def obstacle_to_lists(batch: Batch) -> str | None:
     return None if batch.traits.plain else "the parameters are a tensor subclass"
 
 
-def element_orders(params: list[Tensor], program: Program) -> list[Tensor | None]:
-    """For a layout such as channels_last, the index of the element at each place in memory."""
+def element_orders(members: Sequence[Member], program: Program) -> list[Tensor | None]:
+    """The index of the element at each place in memory, for channels_last or a shard of columns."""
     made: dict[object, Tensor] = {}
-    for param in params:
-        layout = (param.shape, param.stride())
-        if program.update.uses_index and not param.is_contiguous() and layout not in made:
-            like = as_real(param.detach())
-            made[layout] = torch.empty_like(like, dtype=torch.int32).copy_(element_index(like, 0))
-    return [made.get((param.shape, param.stride())) for param in params]
+    keys = [
+        (x.param.shape, x.param.stride(), id(x.order)) for x in members if program.update.uses_index
+    ]
+    for member, key in zip(members, keys, strict=False):
+        if member.param.is_contiguous():
+            made.update({} if member.order is None else {key: member.order})
+        elif key not in made:
+            like = as_real(member.param.detach())
+            order = element_index(like, 0 if member.order is None else member.order)
+            made[key] = torch.empty_like(like, dtype=torch.int32).copy_(order)
+    return list(map(made.get, keys)) or [None] * len(members)

@@ -30,8 +30,8 @@ class Runner(abc.ABC, Generic[_Bound]):
         """Its share of the totals that wait for `depth` others. It writes nothing."""
 
     @abc.abstractmethod
-    def update(self, bound: _Bound, global_numbers: GlobalNumbers) -> object:
-        """Writes the new parameters and state. Any result is work that is left for Dynamo."""
+    def update(self, bound: _Bound, global_numbers: GlobalNumbers) -> list[Any]:
+        """Writes the new parameters and state. It returns the work that is left for Dynamo."""
 
 
 def commit_whole(commit: Callable[[], None]) -> None:

@@ -128,7 +128,10 @@ class HostStage:
 
     def commit(self, operands: Operands, values: Values) -> None:
         for key, column in self._columns.items():
-            column.write(operands.state[key], values[self._program.new_scalars[key]])
+            new = values[self._program.new_scalars[key]]
+            if operands.present:
+                new = np.where(operands.present, new, values[self._program.scalars[key]])
+            column.write(operands.state[key], new)
 
 
 class ScalarStage:
@@ -189,7 +192,8 @@ class ScalarStage:
                 for entry, number in zip(entries, new, strict=True):
                     entry.copy_(number)
             else:
-                torch._foreach_copy_(_without_axes(entries), new.to(entries[0].dtype).unbind())
+                numbers = operands.only_present(new.to(entries[0].dtype).unbind())
+                torch._foreach_copy_(operands.only_present(_without_axes(entries)), numbers)
 
     def on_device(self, node: Node, value: Any) -> Tensor:
         if isinstance(value, Tensor):

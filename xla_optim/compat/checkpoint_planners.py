@@ -6,6 +6,7 @@ They are mended where they are, so that scripts and checkpoint managers need no 
 import dataclasses
 import functools
 import operator
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -85,6 +86,27 @@ def load_whole(names: Names, *, under_spmd: bool) -> None:
     planner.set_up_planner = set_up_planner
 
 
+def allow_flat_checkpoints_without(entry: str) -> None:
+    """`set_optimizer_state_dict` wants every live entry from a flattened state dict."""
+    if module := sys.modules.get("torch.distributed.checkpoint.state_dict"):
+        _default_to_zero(module, entry)
+
+
+@functools.cache
+def _default_to_zero(module: Any, entry: str) -> None:
+    original = module._unflatten_optim_state_dict
+
+    class Lenient(dict[str, Any]):
+        def __missing__(self, key: str) -> int:
+            if not key.endswith(f".{entry}"):
+                raise KeyError(key)
+            return 0
+
+    module._unflatten_optim_state_dict = lambda optimizer, flat, *rest: original(
+        optimizer, Lenient(flat), *rest
+    )
+
+
 class _Stored(NamedTuple):
     """One optimizer in a checkpoint: by parameter or group, and then by key, how it is stored."""
 
@@ -114,7 +136,8 @@ def _match(wanted: dict[str, Any], stored: _Stored, names: Names) -> None:
         for key in saved.keys() & {*names.counters, *names.options} - group.keys():
             group[key], gains_options = None, gains_options or key in names.options
         for key in {*names.options} - saved.keys() if saved else ():
-            group.pop(key, None)  # The optimizer keeps its own.
+            if isinstance(group.get(key), torch.dtype):  # torch would blank it.
+                del group[key]
         # Inside `combine`, schedule-free AdamW of 0.2.0 kept these only with each parameter.
         for key in _SCHEDULE_FREE_COUNTERS - saved.keys() if "train_mode" in saved else ():
             group.pop(key, None)
@@ -141,8 +164,8 @@ def _room(key: str, form: Any, entries: Mapping[str, Any]) -> Tensor | None:
     dtype, tensors = form.properties.dtype, [entries.get(key), *entries.values()]
     alike = [x for x in tensors if isinstance(x, Tensor) and x.shape == form.size]
     own = entries.get(key)
-    if isinstance(own, Tensor) and (own.shape, own.dtype) == (form.size, dtype):
-        return own
+    if isinstance(own, Tensor) and (own.dtype is dtype or own.shape != form.size):
+        return own  # torch refuses one of the wrong shape.
     if alike and not is_xla(alike[0]):
         return torch.zeros_like(alike[0], dtype=dtype)
     if alike and spmd.is_on() and (sharding := spmd.sharding_like(alike[0], form.size, None)):
@@ -153,13 +176,19 @@ def _room(key: str, form: Any, entries: Mapping[str, Any]) -> Tensor | None:
 
 def _check_flat_keys(wanted: set[str], metadata: Any, names: Names) -> None:
     """From a flattened state dict, torch takes back only the keys that it has put there."""
-    stored = metadata.state_dict_metadata
-    for key in wanted ^ stored.keys():
+    stored, paths = metadata.state_dict_metadata, metadata.planner_data or {}
+    owners = {key.rpartition(".")[0] for key in wanted}
+    telling = {*names.entries, *names.options} - {names.noise_count}
+    for key in sorted(wanted ^ stored.keys()):
         owner, _, name = str(key).rpartition(".")
-        if name == names.codes and f"{owner}.step" in wanted and f"{owner}.step" in stored:
+        is_lost = key in stored and owner in owners and name in telling
+        is_flat = key in paths and str(paths[key][-1]).startswith(("state.", "param_groups."))
+        if (is_lost and is_flat) or (
+            name == names.codes and key in wanted and f"{owner}.step" in stored
+        ):
             raise ValueError(
-                f"Only one of the checkpoint and the optimizer has 8-bit moments in {owner}. To "
-                "convert them, save and load without flatten_optimizer_state_dict."
+                f"Only one of the checkpoint and the optimizer has {key}. Give the optimizer the "
+                "same options, or save and load without flatten_optimizer_state_dict."
             )
 
 

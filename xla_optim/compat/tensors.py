@@ -75,7 +75,9 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def element_index(like: Tensor, first: int) -> Tensor:
+def element_index(like: Tensor, first: int | Tensor) -> Tensor:
+    if isinstance(first, Tensor):
+        return first
     if is_plain(like):
         return torch.arange(first, first + like.numel(), device=like.device).view(like.shape).int()
     # Built from the tensor itself, so that a subclass lays it out as it does its own data.

@@ -55,11 +55,13 @@ _TORCH: dict[Op, Callable[..., Tensor]] = {
     Op.AS_BITS: lambda x: x.view(torch.int32),
     Op.FROM_BITS: lambda x: x.view(torch.float32),
 }
+# A table, because Dynamo may make the count symbolic, and cannot then shift by it.
+_LOW_BITS = tuple(2**count - 1 for count in range(33))
 # These take the first argument, the node's attribute and the dtype of the arithmetic.
 _TORCH_WITH_ATTRIBUTE: dict[Op, Callable[[Tensor, Any, torch.dtype], Tensor]] = {
     Op.ROUND_TO: lambda x, narrow, dtype: _rounded(x, narrow).to(dtype),
     # Not `>>`, which DTensor takes for an in-place op and silently skips.
-    Op.SHR: lambda x, bits, _: torch.bitwise_right_shift(x, bits) & ((1 << (32 - bits)) - 1),
+    Op.SHR: lambda x, bits, _: torch.bitwise_right_shift(x, bits) & _LOW_BITS[32 - bits],
     Op.SUM: lambda x, dims, _: x.sum(dims, keepdim=dims is not None),
     Op.NORM: lambda x, dims, _: torch.linalg.vector_norm(x, dim=dims, keepdim=dims is not None),
     Op.MAX: lambda x, dims, _: x.amax(dims or (), keepdim=dims is not None),

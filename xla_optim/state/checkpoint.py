@@ -28,6 +28,8 @@ _SIGNS_OF_RULES = (
     ("Adamax", "exp_inf", "betas"),
     ("Adam or a relative", "exp_avg_sq", "betas"),
     ("Adam or a relative", "first_moment_codes", "betas"),
+    ("TransformersAdafactor", "exp_avg_sq_row", "decay_rate"),
+    ("TransformersAdafactor", "exp_avg_sq", "decay_rate"),
     ("Adadelta", "acc_delta", "rho"),
     ("RMSprop", "square_avg", "centered"),
     ("Adagrad", "sum", "lr_decay"),

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Member
 from xla_optim.backends.choice import BACKENDS
+from xla_optim.backends.fused.axes import state_labels
 from xla_optim.backends.platform import Axes
 from xla_optim.backends.platforms import platform_of
+from xla_optim.compat import checkpoint_planners
+from xla_optim.compat.dtensors import Layout, is_dtensor, mesh_of, placements_of
 from xla_optim.compat.tensors import as_real
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Level, Node, schedule
@@ -24,6 +27,7 @@ from xla_optim.ir.program import Program
 from xla_optim.ir.settings import Number, Settings
 from xla_optim.state import counts, recoding
 from xla_optim.state.validation import state_shape
+from xla_optim.transforms.noise import ROUNDING_STEP
 
 States: TypeAlias = MutableMapping[Any, Any]
 
@@ -45,6 +49,26 @@ def store(
         for key in member.replaced:
             state[member.param].pop(key, None)
         member.draft, member.replaced = {}, {}
+
+
+def _on_mesh(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
+    """The state of a DTensor is cut along the axes that it shares with its parameter."""
+    if not is_dtensor(param):
+        return tensor
+    layout = batch.layout or Layout.of(param)
+    if layout and tensor.shape == param.shape:
+        return layout.impose(tensor, param.device)
+    if batch.layout:
+        labels = state_labels(batch.program, key) if tensor.ndim else ()
+        return batch.layout.following(labels).impose(tensor, param.device)
+    if is_dtensor(tensor):
+        return tensor
+    whole = Layout(mesh_of(param), placements_of(param)).following(()).impose(tensor, param.device)
+    return (
+        torch.empty_like(param, dtype=tensor.dtype).copy_(whole)
+        if tensor.shape == param.shape
+        else whole
+    )
 
 
 def placed(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
@@ -75,6 +99,8 @@ def _axes(program: Program, key: str, param: Tensor) -> Axes:
 
 def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
     program, platform = batch.program, platform_of(batch.device)
+    if ROUNDING_STEP in program.initial:
+        checkpoint_planners.allow_flat_checkpoints_without(ROUNDING_STEP)
     groups = {member.group for member in batch.members}
     initial = {group: _Initial(program, read[group].numbers) for group in groups}
     members = list({id(member.draft): member for member in batch.members}.values())
@@ -88,13 +114,12 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
             dtype = batch.state_dtypes[key]
             if key in member.replacements:
                 values = recoding.converted(program.rule, member.replaced, key)
-                draft[key] = platform.draft_with(recoding.spread_like(values, param), param, dtype)
-            elif key in draft and recoding.lacks_mesh(draft[key], param):
-                values = recoding.spread_like(draft[key], param)
-                draft[key] = platform.draft_with(values, param, dtype)
+                draft[key] = (
+                    values if is_dtensor(param) else platform.draft_with(values, param, dtype)
+                )
             elif key not in draft:
                 draft[key] = initial[member.group].tensor(key, param, dtype)
-            draft[key] = placed(batch, param, key, draft[key])
+            draft[key] = placed(batch, param, key, _on_mesh(batch, param, key, draft[key]))
     BACKENDS[batch.backend].place(batch, members)
     for member in members:
         for key in program.tensors if platform.may_pack(batch, member.param) else ():

@@ -86,20 +86,6 @@ def converted(rule: Rule, other_form: Mapping[str, Any], key: str) -> Tensor:
     return torch.cat(list(map(convert, *chunks))).view(sources[0].shape)
 
 
-def lacks_mesh(values: Tensor, param: Tensor) -> bool:
-    return hasattr(param, "device_mesh") and is_plain(values)
-
-
-def spread_like(values: Tensor, param: Any) -> Tensor:
-    """torch shards only the entries of a full checkpoint whose names the optimizer's state has."""
-    if not lacks_mesh(values, param):
-        return values
-    from torch.distributed.tensor import DTensor, Replicate
-
-    mesh = param.device_mesh
-    return DTensor.from_local(values.to(param.device), mesh, [Replicate()] * mesh.ndim)
-
-
 def as_floats(rule: Rule, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
     """A parameter's state as torch's own optimizers keep it."""
     if SECOND_CODES not in state:

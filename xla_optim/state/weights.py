@@ -11,6 +11,7 @@ from torch import Tensor
 
 from xla_optim.backends.platforms import by_platform, platform_of
 from xla_optim.backends.protocol import commit_whole
+from xla_optim.compat import dtensors
 
 Pairs = list[tuple[Tensor, Tensor]]
 
@@ -18,6 +19,7 @@ Pairs = list[tuple[Tensor, Tensor]]
 @torch.no_grad()
 def assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """It leaves the values as they are, so it can be repeated after an interrupt."""
+    dtensors.drop_gathered_copies(params)
     for param, value in zip(params, values, strict=True):
         platform_of(param.device).copy_into(param, value)
     for platform, tensors in by_platform(params):
@@ -50,10 +52,14 @@ class Swap(contextlib.ContextDecorator):
     """A block in which some parameters hold other values, and no optimizer may step `reserved`."""
 
     def __init__(self, choose: Callable[[], Pairs], reserved: Sequence[Tensor]) -> None:
-        self._choose, self.reserved = choose, set(map(id, reserved))
+        self._choose, self._reserved, self.ids = choose, reserved, set(map(id, reserved))
         self.backstop: weakref.finalize[Any, Any] | None = None
         self._params: list[Tensor] = []
         self._originals: list[Tensor] = []
+
+    def _recreate_cm(self) -> "Swap":
+        """For each call of a function that it decorates."""
+        return Swap(self._choose, self._reserved)
 
     def __enter__(self) -> None:
         if self in _open:
@@ -88,7 +94,7 @@ _open: set[Swap] = set()
 
 def is_reserved(params: Sequence[Tensor]) -> bool:
     """Whether any is in an open `averaged()` block, of whichever optimizer."""
-    return any(not swap.reserved.isdisjoint(map(id, params)) for swap in list(_open))
+    return any(not swap.ids.isdisjoint(map(id, params)) for swap in list(_open))
 
 
 def _settle(params: Sequence[Tensor]) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor
 from xla_optim import options
 from xla_optim.backends.batch import Batch, Member, Traits
 from xla_optim.backends.platforms import lead_device, platform_of
+from xla_optim.compat import dtensors
+from xla_optim.compat.dtensors import Layout
 from xla_optim.ir.graph import Level
 from xla_optim.ir.program import Program
 from xla_optim.ir.settings import Settings
@@ -18,6 +20,7 @@ from xla_optim.step import sharing
 from xla_optim.step.cuda_graphs import counts_only_for_noise
 from xla_optim.step.group_scalars import GroupScalars, kinds
 from xla_optim.step.groups import Entry, Groups, Recipe, asks_for_device_scalars, entries
+from xla_optim.step.sharded.programs import localized
 from xla_optim.step.tracing import Request, trace
 
 # Lists and tuples cost some back ends time quadratic in their length.
@@ -58,9 +61,10 @@ class Batcher:
             own = state.get(entry.param)
             draft = drafts.setdefault(id(entry.param if own is None else own), dict(own or {}))
             member = Member(entry.param, entry.group, entry.position, entry.label, draft)
-            program = self._program(entry, counts_on_device=False)
-            if not loading and any(is_on_a_device(draft.get(key)) for key in program.scalars):
-                program = self._program(entry, counts_on_device=True)
+            program = self._program(entry)
+            if draft and not loading:
+                on_device = any(is_on_a_device(draft.get(key)) for key in program.scalars)
+                program = self._program(entry, on_device, _has_wide_state(program, draft))
             platform_of(entry.param.device).check(program, grad, entry.label)
             if grad is not None:
                 self._check_gradient(entry, grad)
@@ -77,7 +81,10 @@ class Batcher:
         for (_, grad), member, program, turn in zip(chosen, members, programs, turns, strict=True):
             param = member.param
             dtypes = {key: _state_dtype(program, key, member, loading) for key in program.tensors}
-            traits = Traits.of(program, param, grad, [member.draft.get(key) for key in dtypes])
+            tensors = [param, grad, *map(member.draft.get, dtypes)]
+            if layout := _layout(program, param, grad):
+                tensors = list(map(dtensors.local, tensors))
+            traits = Traits.of(program, tensors[0], tensors[1], tensors[2:])
             is_repeat = id(param) in seen
             seen.add(id(param))
             key = (
@@ -87,24 +94,27 @@ class Batcher:
                 param.dtype,
                 traits,
                 is_repeat,
+                layout and (layout, not tensors[0].numel()),
                 *dtypes.values(),
             )
             batch = open_batches.get(key)
             if batch is None or len(batch.members) == MAX_MEMBERS:
-                batch = Batch(program, param.device, param.dtype, dtypes, traits, is_repeat)
+                batch = Batch(program, param.device, param.dtype, dtypes, traits, is_repeat, layout)
                 open_batches[key] = batch
                 result[turn].append(batch)
             batch.members.append(member)
         return result
 
-    def _program(self, entry: Entry, *, counts_on_device: bool) -> Program:
+    def _program(
+        self, entry: Entry, counts_on_device: bool = False, is_wide: bool = False
+    ) -> Program:
         param = entry.param
-        form = (entry.group, param.dtype, param.shape, param.device, counts_on_device)
+        form = (entry.group, param.dtype, param.shape, param.device, counts_on_device, is_wide)
         if form not in self._programs:
-            self._programs[form] = self._trace(entry, counts_on_device)
+            self._programs[form] = self._trace(entry, counts_on_device, is_wide)
         return self._programs[form]
 
-    def _trace(self, entry: Entry, counts_on_device: bool) -> Program:
+    def _trace(self, entry: Entry, counts_on_device: bool, is_wide: bool) -> Program:
         param, group, recipe = entry.param, self._groups[entry.group], self._recipes[entry.group]
         if not (param.is_complex() or (param.is_floating_point() and param.dtype.itemsize > 1)):
             raise TypeError(
@@ -115,7 +125,9 @@ class Batcher:
         on_device = counts_on_device or asks_for_device_scalars(group, param.device)
         dtype = platform.dtype_on_device(param).to_real()
         level = Level.DEVICE if on_device else Level.HOST
-        request = self._requests[entry.group]._replace(dtype=dtype, scalar_level=level)
+        request = self._requests[entry.group]._replace(
+            dtype=dtype, scalar_level=level, has_wide_state=is_wide
+        )
         if request.group_scalars:
             request = request._replace(group_level=self.group_scalars.level)
         program = trace(request, tuple(param.shape))
@@ -146,6 +158,25 @@ class Batcher:
                 f"{entry.label} has shape {tuple(param.shape)} on {param.device}, but its "
                 f"gradient has shape {tuple(grad.shape)} on {grad.device}"
             )
+
+
+def _has_wide_state(program: Program, draft: Mapping[str, Any]) -> bool:
+    """Whether the default rounding would narrow a tensor of the user's."""
+    if program.param_dtype is not torch.bfloat16 or program.options.get("rounding"):
+        return False
+    narrow = (key for key, dtype in program.storage.items() if dtype is torch.bfloat16)
+    return any(getattr(draft.get(key), "dtype", None) is torch.float32 for key in narrow)
+
+
+def _layout(program: Program, param: Tensor, grad: Tensor | None) -> Layout | None:
+    """That of a DTensor that can be stepped through its shard."""
+    layout = Layout.of(param)
+    if layout is None or program.options.get("differentiable"):
+        return None
+    if grad is not None and Layout.of(grad) != layout:
+        return None
+    is_empty = not dtensors.local_of(param).numel()
+    return layout if localized(program, layout, is_empty=is_empty) else None
 
 
 def _state_dtype(program: Program, key: str, member: Member, loading: bool) -> torch.dtype:

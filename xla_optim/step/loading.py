@@ -51,6 +51,9 @@ def _load(
     states = {
         key: dict(x) if isinstance(x, Mapping) else x for key, x in state_dict["state"].items()
     }
+    # torch.distributed.checkpoint puts what is no tensor under the key's text.
+    for key in [key for key in states if isinstance(key, int) and str(key) in states]:
+        states[key] |= states.pop(str(key))
     merged = [
         _merge(recipe, own, saved, states, index)
         for index, (recipe, own, saved) in enumerate(

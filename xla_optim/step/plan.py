@@ -20,6 +20,7 @@ from xla_optim.state.shared import COUNTERS
 from xla_optim.step import kernel_trial
 from xla_optim.step.group_scalars import GroupScalars, Updates
 from xla_optim.step.groups import Groups
+from xla_optim.step.sharded.runner import ShardedRunner
 
 
 class Outcome(NamedTuple):
@@ -52,16 +53,7 @@ class Plan:
         self.group_scalars = group_scalars
         step = step._replace(numbers=group_scalars.bind(groups, step.numbers) or ())
         self.batches = [batch for batches in rounds for batch in batches]
-        for batch in self.batches:
-            _check_memory(batch, step)
-            kernel_trial.confirm(batch, step)
-        self.runners: list[Runner[Any]] = [
-            runner
-            for batches in rounds
-            for name, backend in BACKENDS.items()
-            if (own := [batch for batch in batches if batch.backend == name])
-            for runner in backend.runners(own, step, compiling=compiling)
-        ]
+        self.runners = [x for batches in rounds for x in _runners(batches, step, compiling)]
         self._compiling = compiling
         devices = {batch.device for batch in self.batches}
         self.device = lead_device(devices or [torch.device("cpu")])
@@ -80,7 +72,7 @@ class Plan:
         try:
             if (numbers := self.group_scalars.bind(groups, step.numbers)) is None:
                 return None
-            step = Step(step.grads, step.states, numbers, step.given)
+            step = Step(step.grads, step.states, numbers, step.given, step.absent)
             shares = tuple([runner.bind(step) for runner in self.runners])
         except (KeyError, TypeError, ValueError, AttributeError, RuntimeError):
             return None  # An entry is gone, or is no ordinary tensor. Planning will say which.
@@ -103,8 +95,7 @@ class Plan:
             reports = self._report(numbers)
             for runner, share in zip(self.runners, bound.shares, strict=True):
                 with torch.enable_grad() if runner.differentiable else contextlib.nullcontext():
-                    if work := runner.update(share, numbers):
-                        deferred.append(work)
+                    deferred += runner.update(share, numbers)
             updates = self.group_scalars.advance(bound.step.numbers, numbers)
         return Outcome(numbers, reports, updates, deferred)
 
@@ -134,6 +125,22 @@ class Plan:
         return reports
 
 
+def _runners(batches: Sequence[Batch], step: Step, compiling: bool) -> list[Runner[Any]]:
+    whole = [batch for batch in batches if not batch.layout]
+    for batch in whole:
+        _check_memory(batch, step)
+        kernel_trial.confirm(batch, step)
+    runners = [
+        runner
+        for name, backend in BACKENDS.items()
+        if (own := [batch for batch in whole if batch.backend == name])
+        for runner in backend.runners(own, step, compiling=compiling)
+    ]
+    if sharded := [batch for batch in batches if batch.layout]:
+        runners.append(ShardedRunner(sharded, step, _runners, compiling=compiling))
+    return runners
+
+
 def check_totals(batches: Sequence[Batch]) -> None:
     """A total is complete after one phase, so all programs must measure it in the same one."""
     depths: dict[Total, int] = {}
@@ -155,7 +162,9 @@ def _check_memory(batch: Batch, step: Step) -> None:
     columns["The gradient"] = operands.grads
     for name, tensors in columns.items():
         for member, tensor in zip(batch.members, tensors, strict=True):
-            if lacks_memory(tensor):
+            if lacks_memory(tensor) and not (
+                tensors is operands.grads and member.position in step.absent
+            ):
                 raise RuntimeError(
                     f"{name} of {member.label} has a storage that is too small for its shape. "
                     "If it is offloaded, resize and refill it before step()"

@@ -13,19 +13,24 @@ from xla_optim import config, options
 from xla_optim.backends import choice
 from xla_optim.backends.batch import Batch, Step
 from xla_optim.backends.platforms import PLATFORMS, platform_of
+from xla_optim.compat import dtensors
 from xla_optim.ir.settings import Settings
+from xla_optim.rule import Rule
 from xla_optim.state import counts, weights
 from xla_optim.state.placement import States, store
 from xla_optim.state.shared import Shared
 from xla_optim.step import group_scalars, shards
 from xla_optim.step.batching import Batcher
 from xla_optim.step.cuda_graphs import CudaGraphs
+from xla_optim.step.gradients import Absences, DenseCopies
 from xla_optim.step.group_reader import GroupReader
 from xla_optim.step.groups import Groups, Recipe, entries
 from xla_optim.step.plan import BoundStep, Outcome, Plan, check_totals
+from xla_optim.step.sharded import gradients as sharded_gradients
+from xla_optim.transforms.unscale import GRAD_SCALE
 
-# A parameter may have a gradient only on some steps, and each such pattern needs a plan.
-KEPT_PLANS = 8
+# On XLA, each pattern of parameters with gradients needs a plan, as it needs a graph.
+KEPT_PLANS = 64
 
 _AS_IT_IS = contextlib.nullcontext()
 _grad_of = operator.attrgetter("grad")
@@ -44,6 +49,8 @@ class Stepper:
         self._params: list[Tensor] = []  # Held, so that their ids stay valid.
         self._plans: list[tuple[object, Plan]] = []  # The last one used comes first.
         self._graphs = CudaGraphs()
+        self._absences, self._dense_copies = Absences(), DenseCopies()
+        self._has_dtensors = self._takes_sparse = False
         self._steps = 0
 
     @property
@@ -53,6 +60,7 @@ class Stepper:
     def restart(self, shared: Shared) -> None:
         """Takes on the counters of a checkpoint, and forgets all plans."""
         self.shared, self._reader, self._plans = shared, GroupReader(), []
+        self._absences = Absences()
 
     def recipes(self, groups: Groups) -> list[Recipe]:
         """The recipe of each group."""
@@ -72,17 +80,49 @@ class Stepper:
         if weights.is_reserved(params):
             raise RuntimeError("step() inside averaged() would train the average")
         read = self.read(groups)
-        grads, numbers = list(map(_grad_of, params)), [own.numbers for own in read]
+        grads, numbers = self._gradients(groups, params, given), [own.numbers for own in read]
         step = Step(grads, list(map(state.get, params)), numbers, given)
-        signature = (list(map(type, grads)), _structure(groups, read), tuple(given), compiling)
+        if type(None) in map(type, grads) and not compiling:
+            filled = list(grads)
+            if absent := self._absences.fill(filled):
+                # Should anything be amiss with those parameters, the others can do without them.
+                with contextlib.suppress(ValueError, TypeError, RuntimeError):
+                    wider = step._replace(grads=filled, absent=absent)
+                    return self._bind(groups, state, wider, read, compiling)
+        return self._bind(groups, state, step, read, compiling)
+
+    def _gradients(
+        self, groups: Groups, params: list[Tensor], given: Mapping[str, Tensor]
+    ) -> list[Any]:
+        grads = list(map(_grad_of, params))
+        is_rewritten = GRAD_SCALE in given  # A scaler's step leaves `.grad` unscaled.
+        if (
+            self._has_dtensors
+            and (aligned := sharded_gradients.aligned(grads, params)) is not grads
+        ):
+            grads = aligned
+            for param, grad in zip(params, grads, strict=True) if is_rewritten else ():
+                param.grad = grad
+        if self._takes_sparse and not is_rewritten:
+            self._dense_copies.substitute(grads, groups, self.recipes(groups))
+        return grads
+
+    def _bind(
+        self, groups: Groups, state: States, step: Step, read: list[Settings], compiling: bool
+    ) -> BoundStep:
+        kinds = list(map(type, step.grads))
+        signature = (kinds, _structure(groups, read), tuple(step.given), compiling)
         plan = next((plan for planned_for, plan in self._plans if planned_for == signature), None)
         others = [item for item in self._plans if item[1] is not plan]
         # The checks of tensors give another answer in inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
             bound = plan.bind(step, groups) if plan else None
         if bound is None:
+            if not all(map(step.states.__getitem__, step.absent & self._absences.stateful)):
+                raise ValueError("Planning would bring back state that has been deleted")
             self._plans = others
             bound = self._plan(groups, state, step, read, compiling)
+            self._absences.note(bound.plan, step.grads)
         self._plans = [(signature, bound.plan), *others[: KEPT_PLANS - 1]]
         return bound
 
@@ -145,7 +185,10 @@ class Stepper:
         # `map` and `chain` loop in C, which is a measurable part of the step.
         params = list(itertools.chain.from_iterable([group["params"] for group in groups]))
         if len(params) != len(self._params) or any(map(operator.is_not, params, self._params)):
-            self._plans, self._params = [], params
+            self._plans, self._params, self._absences = [], params, Absences()
+            self._has_dtensors = dtensors.kind() in map(type, params)
+            rules = {type(recipe.rule) for recipe in self.recipes(groups)}
+            self._takes_sparse = any(x.sparse_update is not Rule.sparse_update for x in rules)
         return params
 
     def _plan(

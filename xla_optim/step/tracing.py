@@ -45,6 +45,7 @@ class Request(NamedTuple):
     group_level: Level = Level.HOST
     scalar_level: Level = Level.HOST
     dtype: torch.dtype = torch.float32
+    has_wide_state: bool = False
 
 
 def trace(request: Request, shape: tuple[int, ...]) -> Program:
@@ -134,6 +135,7 @@ def _new_trace(request: Request, symbols: Mapping[str, Any], dims: Dims) -> Trac
         param_dtype=request.dtype,
         index=leaf(Op.INDEX, None, Kind.BITS, Level.TENSOR, dims),
         training_dtype=request.dtype,
+        has_wide_state=request.has_wide_state,
     )
 
 

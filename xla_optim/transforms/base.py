@@ -28,6 +28,7 @@ class Trace:
     index: Value  # Numbers the parameter's elements.
     training_dtype: torch.dtype  # This and the next are for `Hyper`.
     state_noise: float = 0.0
+    has_wide_state: bool = False  # The user has put float32 state beside a 16-bit parameter.
     rule_keys: tuple[str, ...] = ()  # The names under which the rule's own state is stored.
     storage: dict[str, torch.dtype] = field(default_factory=dict)
     reports: dict[str, Value] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """Random bits for stochastic rounding, from a hash of each element's index and the step."""
 
-from xla_optim.ir.graph import Dims, Value, apply, iota, seed_from
+from xla_optim.ir.graph import Dims, Value, apply, iota, reinterpret, seed_from
 from xla_optim.ir.primitives import Op
 from xla_optim.rule import NewState, State
 from xla_optim.transforms.base import Result, Transform, with_own_state
@@ -33,11 +33,14 @@ class Noise(Transform):
         if self._counter is None:
             return self.inner.update(param, grad, state)
         step, index = state[self._counter], self.trace.index
+        weight = reinterpret(param)
 
         def random_bits(dims: Dims, stream: int) -> Value:
             places = index if dims == index.node.dims else iota(dims)
             if self.trace.is_lean:
-                bits = _mix(apply(Op.IADD, apply(Op.IMUL, places, _SCATTER), seed_from(step)))
+                bits = apply(Op.IADD, apply(Op.IMUL, places, _SCATTER), seed_from(step))
+                # Or, under an optimizer that is made anew for each step, some weights would run.
+                bits = _mix(apply(Op.IADD, bits, weight) if places is index else bits)
                 for _ in range(stream):
                     bits = apply(Op.IMUL, bits, _NEXT_STREAM)
                 return bits

@@ -95,7 +95,8 @@ class Storage(Transform):
             return torch.bfloat16
         if not trace.is_narrow:
             return None
-        if trace.options["master_weights"] or trace.param_dtype is torch.float16:
+        is_asked = trace.options["master_weights"] or trace.has_wide_state
+        if is_asked or trace.param_dtype is torch.float16:
             return trace.dtype
         return None if trace.rounding == "nearest" else trace.param_dtype
 

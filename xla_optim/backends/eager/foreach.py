@@ -11,7 +11,7 @@ from torch import Tensor
 from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
 from xla_optim.backends.eager.joined import Joined
 from xla_optim.backends.eager.listing import Instruction, Listing, Merged, execute, listing
-from xla_optim.backends.native import NativeRunner, obstacle_to_lists
+from xla_optim.backends.native import NativeRunner, is_idle, obstacle_to_lists
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner
 from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import as_real, element_index
@@ -85,7 +85,7 @@ class ForeachRunner(NativeRunner):
         }
 
     def measure(self, bound: Operands, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
-        if depth not in self._by_element:
+        if depth not in self._by_element or is_idle(bound):
             return super().measure(bound, global_numbers, depth)
         scalars, total, dtype = self._measuring[depth], self._platform.total, self._program.dtype
         values, by_element = scalars.evaluate(bound, global_numbers), self._by_element[depth]
@@ -98,7 +98,8 @@ class ForeachRunner(NativeRunner):
         for name, node in zip(phase.totals, phase.outputs, strict=True):
             if node.dims is not None:  # One number for each member, however it is cut into chunks.
                 number = scalars.on_device(node.args[0], values[node.args[0]])
-                parts[name].append(number.expand(len(self._params)))
+                numbers = number.expand(len(self._params))
+                parts[name] += bound.only_present(numbers) if bound.present else [numbers]
         return [(name, total(name.combine, terms, dtype)) for name, terms in parts.items()]
 
     def _launch(self, operands: Operands, values: Values) -> None:
@@ -109,8 +110,9 @@ class ForeachRunner(NativeRunner):
         rows = self._rows(operands)
         if self._batch.dtype.is_complex:
             rows = [list(map(as_real, row)) for row in rows]
+        present = operands.present
         for places in self._with_equal_coefficients(values, phase):
-            pieces = [Piece(place, rows[place], 0) for place in places]
+            pieces = [Piece(i, rows[i], 0) for i in places if not present or present[i]]
             yield from chunks(pieces, self._batch.device, split=self._program.elementwise)
 
     def _with_equal_coefficients(self, values: Values, phase: Phase) -> Iterable[Iterable[int]]:
@@ -136,14 +138,14 @@ class ForeachRunner(NativeRunner):
             for node in phase.coefficients
         ]
         code = listing(program, phase, coefficients, merge=True)
-        firsts = [members[piece.place].first_index + piece.offset for piece in chunk]
         is_slow = len(chunk) > 1 and _goes_one_by_one(code, columns, coefficients, program.dtype)
         joined = self._joined if is_slow else None
         index = None
         if joined:
             columns, coefficients = joined.inputs(columns, coefficients)
-            index = [joined.index([x.place for x in chunk], firsts)] if phase.uses_index else None
+            index = [joined.index([x.place for x in chunk])] if phase.uses_index else None
         elif phase.uses_index:
+            firsts = (members[x.place].indices(x.offset, x.tensors[0]) for x in chunk)
             index = list(map(element_index, columns[-1], firsts))
         inputs = [_as_dtype(column, program.dtype) for column in columns]
         machine = _ListOps(inputs, [index, *coefficients], program.dtype, writes=not phase.totals)

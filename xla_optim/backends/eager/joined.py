@@ -16,7 +16,8 @@ class Joined:
     def __init__(self, batch: Batch) -> None:
         params = [member.param for member in batch.members]
         self._device, self._sizes = batch.device, list(map(Tensor.numel, params))
-        self._orders = element_orders(params, batch.program)
+        self._firsts = [member.first_index for member in batch.members]
+        self._orders = element_orders(batch.members, batch.program)
 
     @staticmethod
     def inputs(
@@ -29,14 +30,14 @@ class Joined:
             for x in coefficients
         ]
 
-    def index(self, places: Sequence[int], firsts: list[int]) -> Tensor:
+    def index(self, places: Sequence[int]) -> Tensor:
         sizes = [self._sizes[place] for place in places]
         counting = torch.arange(max(sizes), dtype=torch.int32, device=self._device)
         orders = [
             counting[:size] if (order := self._orders[place]) is None else _flat(order)
             for place, size in zip(places, sizes, strict=True)
         ]
-        return torch.cat(torch._foreach_add(orders, firsts))
+        return torch.cat(torch._foreach_add(orders, [self._firsts[place] for place in places]))
 
     @staticmethod
     def scatter(result: Tensor, targets: list[Tensor]) -> None:

@@ -96,7 +96,7 @@ def outputs_for_member(
     """The phase's outputs for one member of a batch."""
     coefficients = [for_member(node, values[node], place) for node in phase.coefficients]
     code = listing(program, phase, coefficients, merge=False)
-    first_index = member.first_index if phase.uses_index else None
+    first_index = member.indices() if phase.uses_index else None
     dense = [x if x.layout is torch.strided else x.to_dense() for x in inputs]
     return compute(code, program.dtype, dense, first_index, coefficients)
 
@@ -105,7 +105,7 @@ def compute(
     code: Listing,
     dtype: torch.dtype,
     inputs: Sequence[Tensor],
-    first_index: int | None,
+    first_index: int | Tensor | None,
     coefficients: Sequence[Any],
 ) -> list[Tensor]:
     """One parameter's outputs, which share no memory with the inputs. Dynamo can trace this."""

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Operands, Step
-from xla_optim.backends.eager.listing import Listing, compute, listing, outputs_for_member
+from xla_optim.backends.eager.listing import Listing, Merged, compute, listing, outputs_for_member
 from xla_optim.backends.native import NativeRunner
 from xla_optim.backends.protocol import Backend, Runner
-from xla_optim.backends.scalars import Values
+from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import as_real
 from xla_optim.ir import interpreter, settings
 
@@ -37,7 +37,7 @@ class Work(NamedTuple):
     dtype: torch.dtype
     coefficient_dtypes: tuple[torch.dtype, ...]
     tensors: list[list[Tensor]]  # For each member: the parameter, its state and its gradient.
-    first_indices: list[int | None]
+    first_indices: list[int | Tensor | None]
     table: Tensor
 
 
@@ -71,11 +71,15 @@ class TensorRunner(NativeRunner):
         if self._is_traced:
             code = listing(program, phase, (), merge=False)
             dtypes = (interpreter.torch_dtype(x.kind, program.dtype) for x in phase.coefficients)
-            firsts = [member.first_index if phase.uses_index else None for member in members]
+            firsts = [member.indices() if phase.uses_index else None for member in members]
             table = self._scalars.table(values)
             return Work(code, program.dtype, tuple(dtypes), rows, firsts, table)
-        for place, (member, (*targets, grad)) in enumerate(zip(members, rows, strict=True)):
-            if grad.is_sparse and self._zeros_change_nothing(operands, member.group):
+        for place, (*targets, grad) in operands.only_present(enumerate(rows)):
+            by_rows = grad.is_sparse and self._zeros_change_nothing(operands, members[place].group)
+            if by_rows and (factor := self._factor_of_gradient(values, place)) is not None:
+                targets[0].add_(grad, alpha=factor)  # Repeated rows need not be merged first.
+                continue
+            if by_rows:
                 merged = grad.coalesce()
                 indices = tuple(merged.indices())
                 touched = [target[indices] for target in targets]
@@ -93,6 +97,19 @@ class TensorRunner(NativeRunner):
         program, member = self._program, self._batch.members[place]
         results = outputs_for_member(program, program.update, tensors, values, place, member)
         _write(tensors, results)
+
+    def _factor_of_gradient(self, values: Values, place: int) -> float | None:
+        """The multiple of the gradient that the update adds, if that is all it does."""
+        program, phase = self._program, self._program.update
+        coefficients = [for_member(node, values[node], place) for node in phase.coefficients]
+        code = listing(program, phase, coefficients, merge=True)
+        if len(code.outputs) != 1 or len(code.instructions) != 1 or self.differentiable:
+            return None
+        node = code.instructions[0].node
+        is_sum = isinstance(node.attr, Merged) and node.attr.function == "add"
+        if not is_sum or node.args[::2] != (program.param, program.grad):
+            return None
+        return float(node.attr.sign * coefficients[phase.coefficients.index(node.args[1])])
 
     def _zeros_change_nothing(self, operands: Operands, group: int) -> bool:
         options = settings.fill(self._program.structure, operands.numbers[group])

@@ -141,9 +141,14 @@ class AtenRunner(FusedRunner):
             self._counts.copy_(self._scalars.on_device(count, values[count]))
         for group, span in self._spans:
             options = settings.fill(program.structure, operands.numbers[group])
-            self._launch_group([column[span] for column in lists], options, values, span.start)
+            own = [column[span] for column in lists]
+            if operands.present:
+                own = [list(itertools.compress(x, operands.present[span])) for x in own]
+            if own[0]:
+                self._launch_group(own, options, values, span.start)
         if unscale := self._outline.written_multiplier:
-            torch._foreach_mul_(lists[1], for_member(unscale, values[unscale], 0))
+            grads = operands.only_present(operands.grads)
+            torch._foreach_mul_(grads, for_member(unscale, values[unscale], 0))
         self._mark_written(operands)
 
     def _launch_group(self, lists: Lists, options: Options, values: Values, place: int) -> None:

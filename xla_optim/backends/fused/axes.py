@@ -1,5 +1,6 @@
 """Works out along which of the parameter's axes each tensor in a phase varies."""
 
+import functools
 import itertools
 
 from xla_optim.ir.graph import Dims, Level, Node
@@ -18,6 +19,19 @@ class Unfusable(Exception):
 
 def axes_of(program: Program, phase: Phase) -> dict[Node, Axes]:
     """For each tensor, the parameter's axes that it has. Its elements lie in their order."""
+    return {node: _axes(own) for node, own in labels_of(program, phase).items()}
+
+
+def state_labels(program: Program, key: str) -> _Labels:
+    return _labels_in_update(program)[program.tensors[key]]
+
+
+@functools.lru_cache(maxsize=2048)
+def _labels_in_update(program: Program) -> dict[Node, _Labels]:
+    return labels_of(program, program.update)
+
+
+def labels_of(program: Program, phase: Phase) -> dict[Node, _Labels]:
     if any(node.op in PRODUCTS or node.op is Op.PERMUTE for node in phase.body):
         raise Unfusable("the rule multiplies or transposes matrices")
     if any(node.op is Op.EVERY_NTH for node in phase.body):
@@ -44,7 +58,7 @@ def axes_of(program: Program, phase: Phase) -> dict[Node, Axes]:
     if not phase.totals:
         for target, output in zip(program.targets, phase.outputs, strict=True):
             _require(_axes(labels[target]) == _axes(labels[output]))
-    return {node: _axes(own) for node, own in labels.items()}
+    return labels
 
 
 def _sizes(dims: Dims) -> tuple[int, ...]:

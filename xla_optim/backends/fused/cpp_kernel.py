@@ -55,7 +55,7 @@ class Launcher:
     def __call__(self, grads: list[int], table: Tensor) -> list[Tensor]:
         """Returns each tensor's share of the phase's totals."""
         addresses = array.array("q", grads)
-        scratch = self._tables.new_scratch() if self._tables.nest.scratch else table
+        scratch = self._tables.new_scratch(grads) if self._tables.nest.scratch else table
         self._run(
             self._job.buffer_info()[0],
             addresses.buffer_info()[0],

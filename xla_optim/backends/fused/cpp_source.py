@@ -53,6 +53,7 @@ extern "C" void phase{number}(const Job* job, const int64_t* grads, const Real* 
 _LOOP = """
     for_each_tile(job->grids[{number}], [=](const Tile& tile) {{
       const int64_t t = tile.tensor, *slots = job->slots + t * {slots};
+      if (grads[t] < 0) return;
       const auto walk = [=](auto order) {{
         const int64_t begin = tile.begin[2], end = tile.end[2];
         const int32_t first_index = slots[{first_index}];

@@ -11,10 +11,10 @@ from xla_optim import build_cache
 from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
 from xla_optim.backends.fused import cpp_kernel, cpp_source, triton_kernel
 from xla_optim.backends.fused.axes import Unfusable
-from xla_optim.backends.fused.loops import Nest, nests_of
+from xla_optim.backends.fused.loops import ABSENT, Nest, nests_of
 from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing
 from xla_optim.backends.fused.tiles import Tables
-from xla_optim.backends.native import element_orders
+from xla_optim.backends.native import element_orders, is_idle
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner
 from xla_optim.backends.scalars import ScalarStage, Values
 from xla_optim.compat.tensors import as_real
@@ -80,7 +80,7 @@ class KernelRunner(FusedRunner):
     def __init__(self, batch: Batch, step: Step) -> None:
         program, nests = batch.program.expanded, _nests(batch)
         super().__init__(batch, step, program, nests[-1].coefficients)
-        self._orders, operands = element_orders(self._params, program), step.operands(batch)
+        self._orders, operands = element_orders(batch.members, program), step.operands(batch)
         slots = [
             [m.first_index, 0 if order is None else order.data_ptr(), *map(Tensor.data_ptr, row)]
             for m, order, *row in zip(
@@ -102,10 +102,10 @@ class KernelRunner(FusedRunner):
         }
 
     def measure(self, bound: Operands, global_numbers: GlobalNumbers, depth: int) -> PartialTotals:
-        if depth not in self._measures:
+        if depth not in self._measures or is_idle(bound):
             return super().measure(bound, global_numbers, depth)
         (launch, scalars), program = self._measures[depth], self._program
-        grads = list(map(Tensor.data_ptr, bound.grads))
+        grads = _addresses(bound.grads, bound.present)
         shares = launch(grads, scalars.table(scalars.evaluate(bound, global_numbers)))
         return [
             (total, self._platform.total(total.combine, [share], program.dtype))
@@ -116,5 +116,11 @@ class KernelRunner(FusedRunner):
         grads = operands.grads
         if self._batch.dtype.is_complex:
             grads = [grad.resolve_conj() for grad in grads]
-        self._update(list(map(Tensor.data_ptr, grads)), self._scalars.table(values))
+        self._update(_addresses(grads, operands.present), self._scalars.table(values))
         self._mark_written(operands)
+
+
+def _addresses(grads: list[Tensor], present: list[bool] | None) -> list[int]:
+    if present is None:
+        return list(map(Tensor.data_ptr, grads))
+    return [x.data_ptr() if is_here else ABSENT for x, is_here in zip(grads, present, strict=True)]

@@ -22,6 +22,7 @@ RANK = 3
 # element, the address of its elements' order in memory, the addresses of the parameter and its
 # state, and offsets into scratch memory. Gradients move, so each step passes their addresses anew.
 FIRST_INDEX, ORDER, FIRST_TENSOR, GRADIENT = 0, 1, 2, -1
+ABSENT = -1  # In place of a gradient's address. The loops then leave that parameter out.
 
 Spans = tuple[bool, ...]  # Which of a loop's three axes a tensor has.
 

@@ -1,6 +1,7 @@
 """What the back ends that walk raw memory have in common."""
 
 import functools
+import itertools
 import os
 
 import torch
@@ -27,5 +28,7 @@ class FusedRunner(NativeRunner):
 
     def _mark_written(self, operands: Operands) -> None:
         """Tells autograd of writes that went past torch's dispatcher."""
-        grads = operands.grads if self._program.writes_grad else []
-        torch.autograd.graph.increment_version([*self._written(operands), *grads])
+        columns = [*self._columns(operands), *[operands.grads] * self._program.writes_grad]
+        if operands.present:
+            columns = list(map(operands.only_present, columns))
+        torch.autograd.graph.increment_version(list(itertools.chain.from_iterable(columns)))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xla_optim.backends.fused.loops import Loop, Memory, Nest
+from xla_optim.backends.fused.loops import ABSENT, Loop, Memory, Nest
 
 Tile = tuple[int, int, int]
 Array = np.ndarray[Any, Any]
@@ -59,9 +59,10 @@ class Tables:
             self._scratch_bytes += int(_aligned(own.sum()))
         self.slots = np.column_stack([np.array(slots, dtype=np.int64), *self._offsets.values()])
 
-    def new_scratch(self) -> Tensor:
-        dtype = self.nest.dtype
-        return torch.empty(self._scratch_bytes // dtype.itemsize, dtype=dtype, device=self.device)
+    def new_scratch(self, grads: list[int]) -> Tensor:
+        """Parameters that are left out must add zeros to the totals."""
+        dtype, make = self.nest.dtype, torch.zeros if ABSENT in grads else torch.empty
+        return make(self._scratch_bytes // dtype.itemsize, dtype=dtype, device=self.device)
 
     def totals(self, scratch: Tensor) -> list[Tensor]:
         """For each total, every tensor's share."""

@@ -49,7 +49,7 @@ class Launcher:
                 if self._last_grads is None or self._last_grads[0] != grads:
                     self._last_grads = grads, self._write_addresses(grads)
                 addresses = self._last_grads[1]
-            scratch = self._tables.new_scratch()
+            scratch = self._tables.new_scratch(grads)
             for number in range(len(self._nest.loops)):
                 self._run_loop(number, addresses, table, scratch)
         return self._tables.totals(scratch)

@@ -89,6 +89,8 @@ def loop{number}(
     TB: tl.constexpr, TR: tl.constexpr, TC: tl.constexpr,
 ):
     t = tl.load(owners + tl.program_id(0)).to(tl.int64)
+    if tl.load(grads + t) < 0:
+        return
     own = slots + t * {slots}
     tile = tl.program_id(0) - tl.load(extents + t * 4)
     B = tl.load(extents + t * 4 + 1)

@@ -141,9 +141,10 @@ class XlaRunner(Runner[_Bound]):
         totals = dict.fromkeys(total for part in joint.parts for total in part.phase.totals)
         return list(zip(totals, self._record(joint, bound, global_numbers).results, strict=True))
 
-    def update(self, bound: _Bound, global_numbers: GlobalNumbers) -> None:
+    def update(self, bound: _Bound, global_numbers: GlobalNumbers) -> list[Any]:
         recorded = self._record(self._update, bound, global_numbers)
         commit_whole(lambda: self._commit(bound, recorded))
+        return []
 
     def _record(self, joint: _JointPhase, bound: _Bound, numbers: GlobalNumbers) -> _Recorded:
         """Computes the host's numbers and adds the IR node. It changes no tensor."""

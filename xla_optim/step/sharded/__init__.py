@@ -1,0 +1,1 @@
+"""Steps DTensors through their local shards, as a layer over the back ends."""

@@ -13,7 +13,7 @@ from xla_optim.rule import Rule
 
 def check(kind: type, rule: Rule, values: Mapping[str, Any], where: str = "") -> None:
     for name, example in _examples(kind, rule).items():
-        if values.get(name) is not None and example is not None:
+        if values.get(name) is not None and values[name] is not example:
             options.check_kind(name, example, values[name], where)
 
 
@@ -22,14 +22,15 @@ def _examples(kind: type, rule: Rule) -> dict[str, Any]:
     """A subclass may take a name in a sense of its own, so ask the class that has the rule."""
     owner = next((each for each in kind.__mro__ if "rule" in vars(each)), kind)
     own = inspect.signature(owner.__init__).parameters.values()  # type: ignore[misc]
-    return {**rule.extra_options, **{each.name: _example(each) for each in own}}
+    found = {**rule.extra_options, **{each.name: _example(each) for each in own}}
+    return {name: example for name, example in found.items() if example is not None}
 
 
 def _example(parameter: inspect.Parameter) -> Any:
     """A value of the parameter's type, or None if it may take text or its type is unknown."""
     default, kinds = parameter.default, typing.get_args(parameter.annotation)
     if isinstance(default, tuple):
-        return tuple(0.0 if item is None else item for item in default)
+        return tuple(x or 0.0 for x in default) if None in default else default
     if str in kinds or not isinstance(default, numbers.Real | None):
         return None
     return 0.0 if default is None and {float, int} & set(kinds) else default

@@ -1,6 +1,7 @@
 """Every environment variable that xla_optim reads. Each is read when it is asked for."""
 
 import difflib
+import functools
 import os
 import re
 import shlex
@@ -104,7 +105,12 @@ def build_settings() -> tuple[str | None, ...]:
 
 def torch_release() -> tuple[int, int]:
     """torch's major and minor version, on which the meaning of some settings depends."""
-    version = Version(torch.__version__)
+    return _release(str(torch.__version__))
+
+
+@functools.cache
+def _release(text: str) -> tuple[int, int]:
+    version = Version(text)
     return version.major, version.minor
 
 

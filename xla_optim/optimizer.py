@@ -126,7 +126,7 @@ class Optimizer(torch.optim.Optimizer):
         stepper = _stepper(self)
         if not any("ema_decay" in recipe.opted_in for recipe in stepper.recipes(self.param_groups)):
             raise RuntimeError("averaged() needs an optimizer that was built with ema_decay=")
-        params = list(dict.fromkeys(entry.param for entry in entries(self.param_groups)))
+        params = list({id(x): x for group in self.param_groups for x in group["params"]}.values())
         return weights.Swap(lambda: average.averages(params, self.state, counts.read), params)
 
     @_assignable_property
@@ -177,9 +177,9 @@ class Optimizer(torch.optim.Optimizer):
         if family := family_of(self):
             family.reconcile()
         # accelerate swaps a group's parameters, and leaves the state of the old ones behind.
-        current = {id(entry.param) for entry in entries(self.param_groups)}
+        current = {id(param) for group in self.param_groups for param in group["params"]}
         whole = self.state
-        strays = [key for key in whole if isinstance(key, Tensor) and id(key) not in current]
+        strays = [key for key in whole if id(key) not in current and isinstance(key, Tensor)]
 
         def hide_strays(_: torch.optim.Optimizer) -> None:
             if strays:
@@ -345,7 +345,7 @@ def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     recipes = stepper.recipes(saved_groups)
     for recipe, group, saved in zip(recipes, optimizer.param_groups, saved_groups, strict=True):
         for param, key in zip(group["params"], saved["params"], strict=True):
-            if key in state:
+            if key in state and (param.is_xla or recipe.rule.flat_in_checkpoints):
                 state[key] = checkpoint.for_saving(recipe.rule, state[key], param)
     stepper.shared.save(groups_of(optimizer), saved_groups)
     group_scalars.as_numbers(recipes, saved_groups)

@@ -28,6 +28,7 @@ OPT_IN = tuple(name for kind in TRANSFORMS if kind.opt_in for name in kind.defau
 WHOLE_OPTIMIZER = tuple(
     name for kind in TRANSFORMS if kind.whole_optimizer for name in kind.defaults
 )
+_PLAIN = (float, int, bool, type(None))
 
 
 def merge(
@@ -74,10 +75,12 @@ def check_group(
     """Checks that each option has its default's type. As in torch, a group's may have any value."""
     where, ours = f" in group {index}", in_force(group, opted_in)
     for name, default in defaults.items():
-        if name not in DEFAULTS:
-            check_kind(name, default, group.get(name, default), where)
+        value = group.get(name, default)
+        if name not in DEFAULTS and (value is not default or type(value) not in _PLAIN):
+            check_kind(name, default, value, where)
     for name in FLAGS:
-        _check_flag(name, ours[name], where)
+        if ours[name] is not DEFAULTS[name]:
+            _check_flag(name, ours[name], where)
     for kind in TRANSFORMS:
         kind.check(ours)
     if ours["differentiable"]:
@@ -92,12 +95,14 @@ def check_number(name: str, value: Any, where: str = "") -> None:
     if isinstance(value, torch.Tensor | np.ndarray):
         if math.prod(value.shape) != 1:
             raise ValueError(f"Tensor {name} must be 1-element{where}")
-    elif not isinstance(value, numbers.Real):
+    elif not isinstance(value, float | int | numbers.Real):
         hint = " YAML reads 1e-3 as text: write 1.0e-3." if isinstance(value, str) else ""
         raise TypeError(f"Option {name!r}{where} must be a number, not {value!r}.{hint}")
 
 
 def check_kind(name: str, default: Any, value: Any, where: str) -> None:
+    if type(value) is type(default) and type(value) in _PLAIN:
+        return
     is_wrong = _is_number(default) and isinstance(value, str | Mapping | torch.Tensor)
     if isinstance(default, bool):
         _check_flag(name, value, where)
@@ -111,7 +116,9 @@ def check_kind(name: str, default: Any, value: Any, where: str) -> None:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)
+    return isinstance(value, float | numbers.Real) or (
+        torch.is_tensor(value) and value.numel() == 1
+    )
 
 
 def _check_flag(name: str, value: Any, where: str) -> None:

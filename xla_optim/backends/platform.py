@@ -97,8 +97,10 @@ class Platform:
     def duplicate(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def copy_into(self, target: Tensor, value: Tensor) -> None:
-        target.copy_(value.detach())
+    def copy_into(self, targets: list[Tensor], values: list[Tensor]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            if value is not target:
+                target.copy_(value)
 
     def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
         """The tensors' values on the CPU."""

@@ -1,5 +1,6 @@
 """Finds the platform of a device."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -24,6 +25,7 @@ class OpaquePlatform(Platform):
 
 
 _TORCH, _XLA, _OPAQUE = Platform(), XlaPlatform(), OpaquePlatform()
+_device_of = operator.attrgetter("device")
 PLATFORMS = (_TORCH, _XLA, _OPAQUE)
 _BY_TYPE = {"cpu": _TORCH, "cuda": _TORCH, "meta": _TORCH, "xla": _XLA}
 
@@ -33,9 +35,13 @@ def platform_of(device: torch.device) -> Platform:
 
 
 def by_platform(tensors: Iterable[Tensor]) -> Iterator[tuple[Platform, list[Tensor]]]:
+    tensors = list(tensors)
+    platforms = {device: platform_of(device) for device in set(map(_device_of, tensors))}
+    if len(distinct := set(platforms.values())) < 2:
+        return iter([(platform, tensors) for platform in distinct])
     found: dict[Platform, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        found[platform_of(tensor.device)].append(tensor)
+        found[platforms[tensor.device]].append(tensor)
     return iter(found.items())
 
 

@@ -155,8 +155,11 @@ class ScalarStage:
         self._from_host = [arg for arg in dict.fromkeys(read) if arg.level is Level.HOST]
         self._columns = program.scalars if program.scalars_on_device else {}
         self._held = [operands.state[key] for key in self._columns]
+        self._is_on_cpu = batch.device.type == "cpu"
 
     def fits(self, operands: Operands) -> bool:
+        if not self._columns:
+            return self._host.fits(operands)
         pairs = zip(map(operands.state.__getitem__, self._columns), self._held, strict=True)
         return self._host.fits(operands) and all(all(map(operator.is_, *pair)) for pair in pairs)
 
@@ -218,10 +221,12 @@ class ScalarStage:
         if nodes and (self._numbers or self._columns or platform_of(device).is_capturing(device)):
             columns = [self.on_device(n, values[n]).to(dtype).expand(count) for n in nodes]
             return torch.stack(columns, 1)
-        table = np.empty((count, len(nodes)))
-        for column, node in enumerate(nodes):
-            table[:, column] = values[node]
-        return torch.from_numpy(table).to(dtype).to(device, non_blocking=True)
+        table = np.empty((count, len(nodes)), np.float64 if dtype is torch.float64 else np.float32)
+        with np.errstate(over="ignore"):
+            for column, node in enumerate(nodes):
+                table[:, column] = values[node]
+        made = torch.from_numpy(table)
+        return made if self._is_on_cpu else made.to(device, non_blocking=True)
 
 
 def device_numbers(

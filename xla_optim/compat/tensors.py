@@ -1,6 +1,7 @@
 """Small questions about, and views of, torch tensors."""
 
 import collections
+import ctypes
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -35,19 +36,31 @@ storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[
 
 def bytes_spanned(tensor: Tensor) -> tuple[int, int]:
     """Where a strided tensor starts and ends in its storage."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    length = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
-    start = int(tensor.storage_offset())
-    return start * tensor.itemsize, (start + length) * tensor.itemsize
+    return start, start + (1 + sum((size - 1) * step for size, step in steps)) * tensor.itemsize
 
 
 def lacks_memory(tensor: Tensor) -> bool:
     """Whether a CPU or CUDA tensor reaches beyond its storage, as after `resize_(0)` on that."""
     if not ((tensor.is_cpu or tensor.is_cuda) and is_plain(tensor)):
         return False
-    if tensor.layout is not torch.strided or tensor._is_zerotensor() or not tensor.numel():
+    if tensor.layout is not torch.strided or tensor._is_zerotensor():
         return False
-    return tensor.untyped_storage().nbytes() < bytes_spanned(tensor)[1]
+    return tensor.untyped_storage().nbytes() < bytes_spanned(tensor)[1] and tensor.numel() > 0
+
+
+def have_equal_bytes(a: Tensor, b: Tensor) -> bool:
+    """For CPU tensors of one shape and dtype. `torch.equal` takes several times as long."""
+    is_flat = a.is_contiguous() and b.is_contiguous()
+    return is_flat and not _memcmp(a.data_ptr(), b.data_ptr(), a.nbytes)
+
+
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 
 
 def private_use_name() -> str:
@@ -130,6 +143,8 @@ class Layouts:
         ]
 
     def match(self, tensors: list[Tensor]) -> bool:
+        if not self._has_repeats:
+            return bool(self._guards[0].check(*tensors))
         pairs = zip(self._guards, self._split(tensors), strict=True)
         return all(guard.check(*part) for guard, part in pairs)
 

@@ -24,6 +24,8 @@ class Kind(enum.Enum):
     FLOAT = enum.auto()
     BITS = enum.auto()  # 32 bits of a hash, which wrap around.
 
+    __hash__ = object.__hash__
+
 
 class Level(enum.IntEnum):
     """Where a node is computed. Each node takes the highest level among its arguments."""
@@ -265,6 +267,8 @@ def product_shape(primitive: str, a: Value, b: Value) -> tuple[int, ...]:
 
 
 def broadcast(*all_dims: Dims) -> Dims:
+    if len(distinct := set(all_dims) - {()}) < 2:
+        return next(iter(distinct), ())
     known = [dims for dims in all_dims if dims is not None]
     if len(known) == len(all_dims):
         return np.broadcast_shapes(*known)

@@ -68,6 +68,8 @@ class Op(enum.Enum):
     # Over all parameters. Splitting a program into phases turns it into a global.
     TOTAL = enum.auto()
 
+    __hash__ = object.__hash__  # An enum's own is written in Python, and slow.
+
 
 class Combine(enum.Enum):
     """How a total joins elements. Each is also the way to join partial totals."""

@@ -1,5 +1,6 @@
 """Schedule-free AdamW (Defazio et al., 2024, "The Road Less Scheduled")."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from xla_optim import ops
 from xla_optim.backends.protocol import commit_whole
+from xla_optim.compat.tensors import have_equal_bytes, is_xla
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers._common import (
@@ -158,36 +160,58 @@ def _switch(optimizer: Optimizer, *, to_training: bool) -> None:
         raise RuntimeError(
             "train() or eval() inside averaged() would lose the weights. Call it before the block."
         )
-    state = optimizer.state
-    found = {p: g["betas"][0] for g in groups for p in g["params"] if "z" in state.get(p, ())}
-    steps = counts.read([state[param]["step"] for param in found])
-    params = [param for param, count in zip(found, steps, strict=True) if count]
-
-    def moved(param: Tensor, start: Tensor, weight: float | Tensor) -> Tensor:
-        wide = torch.promote_types(param.dtype, torch.float32)
-        z: Tensor = state[param]["z"].to(param.device, wide)
-        return (start.to(wide) + weight * (z - start)).to(param.dtype)
-
-    # Going there and back rounds, so weights that were left alone get their old values exactly.
-    kept_now = {} if to_training else dict(zip(params, weights.copies(params), strict=True))
-    if to_training:
-        values = [moved(param, param, 1 - found[param]) for param in params]
-        for place, param in enumerate(params):
-            if (kept := state[param].get(_TRAINING_WEIGHTS)) is not None:
-                kept = kept.to(param.device, param.dtype)
-                is_same = moved(param, kept, 1 - 1 / found[param]) == param
-                values[place] = torch.where(is_same, kept, values[place])
-    else:
-        values = [moved(param, param, 1 - 1 / found[param]) for param in params]
+    found = [
+        (param, state, group["betas"][0])
+        for group in groups
+        for param in group["params"]
+        if "z" in (state := optimizer.state.get(param, {}))
+    ]
+    found = list(itertools.compress(found, counts.read([state["step"] for _, state, _ in found])))
+    params = [param for param, _, _ in found]
+    values = [_training_point(*each) for each in found] if to_training else weights.copies(params)
 
     def commit() -> None:
-        for param in params:
+        weights.assign(params, values if to_training else list(map(_average, found, values)))
+        for (_, state, _), value in zip(found, values, strict=True):
             if to_training:
-                state[param].pop(_TRAINING_WEIGHTS, None)
+                state.pop(_TRAINING_WEIGHTS, None)
             else:
-                state[param][_TRAINING_WEIGHTS] = kept_now[param]
+                state[_TRAINING_WEIGHTS] = value
         for group in groups:
             group["train_mode"] = to_training
-        weights.assign(params, values)
 
     commit_whole(commit)
+
+
+def _average(found: tuple[Tensor, dict[str, Any], float], start: Tensor) -> Tensor:
+    """Where it can, it writes the parameter itself, which saves a pass over memory."""
+    param, state, beta = found
+    if _is_one_op(param, state["z"]):
+        return torch.lerp(start, state["z"], 1 - 1 / beta, out=param)
+    return _moved(start, state["z"], 1 - 1 / beta)
+
+
+def _training_point(param: Tensor, state: dict[str, Any], beta: float) -> Tensor:
+    """Going there and back rounds, so weights that were left alone get their old values exactly."""
+    z, kept = state["z"], state.get(_TRAINING_WEIGHTS)
+    if kept is None:
+        return _moved(param, z, 1 - beta)
+    kept = kept.to(param.device, param.dtype)
+    average = _moved(kept, z, 1 - 1 / beta)
+    if param.is_cpu and _is_one_op(param, z) and have_equal_bytes(average, param):
+        return kept  # type: ignore[no-any-return]
+    return torch.where(average == param, kept, _moved(param, z, 1 - beta))
+
+
+def _moved(start: Tensor, z: Tensor, weight: float) -> Tensor:
+    if _is_one_op(start, z):
+        return torch.lerp(start, z, weight)
+    wide = torch.promote_types(start.dtype, torch.float32)
+    return (start.to(wide) + weight * (z.to(start.device, wide) - start)).to(start.dtype)
+
+
+def _is_one_op(param: Tensor, z: Tensor) -> bool:
+    """On XLA, `lerp` is slow to trace."""
+    return (
+        type(z) is Tensor and z.dtype is param.dtype and z.device == param.device and not is_xla(z)
+    )

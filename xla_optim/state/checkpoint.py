@@ -39,8 +39,8 @@ _SIGNS_OF_RULES = (
 
 
 def make_readable(states: Mapping[Any, Any]) -> None:
-    entries = (x for state in states.values() if isinstance(state, dict) for x in state.values())
-    for platform, tensors in by_platform(x for x in entries if isinstance(x, Tensor)):
+    entries = [x for state in states.values() if isinstance(state, dict) for x in state.values()]
+    for platform, tensors in by_platform([x for x in entries if getattr(x, "is_xla", False)]):
         platform.make_readable(tensors)
 
 

@@ -34,6 +34,8 @@ def is_on_a_device(value: Any) -> bool:
 
 def read(entries: Sequence[Any]) -> list[Any]:
     """Scalars as Python numbers, fetched in bulk. None stays None."""
+    if all(type(x) is Tensor and x.is_cpu for x in entries):
+        return list(map(float, map(Tensor.item, entries)))
     fetched: dict[int, Tensor] = {}
     for platform, some in by_platform(filter(is_on_a_device, entries)):
         fetched.update(zip(map(id, some), platform.fetch(some), strict=True))

@@ -51,6 +51,10 @@ def store(
         member.draft, member.replaced = {}, {}
 
 
+def _is_in_place(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> bool:
+    return tensor.dtype is dtype and tensor.device == device and tensor.layout is torch.strided
+
+
 def _on_mesh(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
     """The state of a DTensor is cut along the axes that it shares with its parameter."""
     if not is_dtensor(param):
@@ -104,6 +108,7 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
     groups = {member.group for member in batch.members}
     initial = {group: _Initial(program, read[group].numbers) for group in groups}
     members = list({id(member.draft): member for member in batch.members}.values())
+    is_ordinary = batch.device.type != "xla" and batch.traits.plain and not batch.layout
     for key in program.initial:  # In torch's order of keys.
         for member in members:
             draft, param = member.draft, member.param
@@ -119,7 +124,8 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
                 )
             elif key not in draft:
                 draft[key] = initial[member.group].tensor(key, param, dtype)
-            draft[key] = placed(batch, param, key, _on_mesh(batch, param, key, draft[key]))
+            if not (is_ordinary and _is_in_place(draft[key], batch.device, dtype)):
+                draft[key] = placed(batch, param, key, _on_mesh(batch, param, key, draft[key]))
     BACKENDS[batch.backend].place(batch, members)
     for member in members:
         for key in program.tensors if platform.may_pack(batch, member.param) else ():
@@ -193,7 +199,7 @@ def _place_scalars(
     dtype = counts.dtype_for(values, is_counter=is_counter, device=device)
     if device is None:
         dtype = torch.float64 if key in batch.program.rule.wide_state else dtype
-        made = [torch.tensor(value, dtype=dtype, device="cpu") for value in values]
+        made = list(map(Tensor.clone, torch.tensor(values, dtype=dtype, device="cpu").unbind()))
     else:
         column = torch.tensor(values, dtype=torch.float64, device="cpu").to(dtype)
         made = platform_of(device).place_scalars(batch, column)

@@ -15,8 +15,9 @@ from xla_optim.ir.primitives import Op
 from xla_optim.ir.program import Program
 from xla_optim.rule import Rule
 from xla_optim.state import counts
-from xla_optim.transforms.eight_bit import PHASE, SECOND_CODES, EightBitCodec
+from xla_optim.transforms.eight_bit import FIRST_CODES, PHASE, SECOND_CODES, EightBitCodec
 
+_CODED = (FIRST_CODES, SECOND_CODES, PHASE)
 _CHUNK = 2**18  # A conversion holds some thirty temporaries of this many elements.
 
 
@@ -38,6 +39,8 @@ def without_leftovers(
 def set_aside(program: Program, member: Member) -> None:
     """Takes moments in the other form out of the draft. Placement converts them one by one."""
     if program.rule.second_moment is None:
+        return
+    if SECOND_CODES not in program.initial and member.draft.keys().isdisjoint(_CODED):
         return
     codec, draft = EightBitCodec(program.rule), member.draft
     floats, codes = codec.entries, (*codec.stored, PHASE)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xla_optim.backends.platforms import by_platform, platform_of
+from xla_optim.backends.platforms import by_platform
 from xla_optim.backends.protocol import commit_whole
 from xla_optim.compat import dtensors
 
@@ -20,17 +20,18 @@ Pairs = list[tuple[Tensor, Tensor]]
 def assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """It leaves the values as they are, so it can be repeated after an interrupt."""
     dtensors.drop_gathered_copies(params)
-    for param, value in zip(params, values, strict=True):
-        platform_of(param.device).copy_into(param, value)
+    value_of = dict(zip(map(id, params), values, strict=True))
     for platform, tensors in by_platform(params):
+        platform.copy_into(tensors, [value_of[id(x)] for x in tensors])
         with platform.own_programs():
             platform.settle(tensors)
 
 
 def copies(params: Sequence[Tensor]) -> list[Tensor]:
     _settle(params)
-    with torch.inference_mode(False):
-        return [platform_of(param.device).duplicate(param.detach()) for param in params]
+    with torch.inference_mode(False), torch.no_grad():
+        made = {id(x): platform.duplicate(x) for platform, own in by_platform(params) for x in own}
+    return [made[id(param)] for param in params]
 
 
 class _Exit:

@@ -62,7 +62,7 @@ class Batcher:
             draft = drafts.setdefault(id(entry.param if own is None else own), dict(own or {}))
             member = Member(entry.param, entry.group, entry.position, entry.label, draft)
             program = self._program(entry)
-            if draft and not loading:
+            if own and not loading:
                 on_device = any(is_on_a_device(draft.get(key)) for key in program.scalars)
                 program = self._program(entry, on_device, _has_wide_state(program, draft))
             platform_of(entry.param.device).check(program, grad, entry.label)
@@ -74,7 +74,8 @@ class Batcher:
             tensors = [draft[key] for key in program.initial if isinstance(draft.get(key), Tensor)]
             written.append([entry.param, draft, *tensors])
 
-        turns = sharing.rounds(written)
+        is_step = any(grad is not None for _, grad in chosen)
+        turns = sharing.rounds(written) if is_step else [0] * len(chosen)
         result: list[list[Batch]] = [[] for _ in range(max(turns, default=-1) + 1)]
         open_batches: dict[object, Batch] = {}
         seen: set[int] = set()

@@ -53,6 +53,8 @@ class Recipe:
     defaults: Mapping[str, Any]
     opted_in: frozenset[str] = frozenset()  # Those of `options.OPT_IN` that it turned on.
     _warned: set[str] = field(default_factory=set)
+    _lacking: dict[str, Any] = field(default_factory=dict)  # The options that `defaults` lack.
+    _known_from: object = None
 
     def check_group(self, group: dict[str, Any], index: int) -> None:
         options.check_group(
@@ -84,10 +86,10 @@ class Recipe:
 
     def known_options(self) -> dict[str, Any]:
         """The options that a step reads, each with its value for a group that lacks it."""
-        is_off = set(options.OPT_IN) - self.opted_in
-        ours = {name: x for name, x in options.DEFAULTS.items() if name not in is_off}
-        ours.update(self.rule.extra_options)
-        return {
-            **self.defaults,
-            **{name: x for name, x in ours.items() if name not in self.defaults},
-        }
+        if self._known_from != (self.defaults.keys(), self.opted_in):
+            is_off = set(options.OPT_IN) - self.opted_in
+            ours = {name: x for name, x in options.DEFAULTS.items() if name not in is_off}
+            ours.update(self.rule.extra_options)
+            self._lacking = {name: x for name, x in ours.items() if name not in self.defaults}
+            self._known_from = set(self.defaults), self.opted_in
+        return {**self.defaults, **self._lacking}

@@ -52,8 +52,8 @@ def _load(
         key: dict(x) if isinstance(x, Mapping) else x for key, x in state_dict["state"].items()
     }
     # torch.distributed.checkpoint puts what is no tensor under the key's text.
-    for key in [key for key in states if isinstance(key, int) and str(key) in states]:
-        states[key] |= states.pop(str(key))
+    for number in [key for key in states if isinstance(key, int) and str(key) in states]:
+        states[number] |= states.pop(str(number))
     merged = [
         _merge(recipe, own, saved, states, index)
         for index, (recipe, own, saved) in enumerate(

@@ -111,7 +111,9 @@ def compute(
     """One parameter's outputs, which share no memory with the inputs. Dynamo can trace this."""
     # Autograd saves the inputs, so under differentiable=True they must not be overwritten.
     copy = torch.is_grad_enabled()
-    registers: list[Any] = [as_real(x).to(dtype, copy=copy) for x in inputs]
+    registers: list[Any] = [
+        as_real(x).to(dtype, copy=copy) if copy or x.dtype is not dtype else x for x in inputs
+    ]
     param = registers[0]
     registers += [None if first_index is None else element_index(param, first_index), *coefficients]
 

@@ -63,6 +63,7 @@ def _write(tensors: list[Tensor], results: list[Tensor]) -> None:
 class TensorRunner(NativeRunner):
     def __init__(self, batch: Batch, step: Step, *, compiling: bool) -> None:
         super().__init__(batch, step)
+        self._is_ordinary = batch.traits.dense and not batch.traits.sparse
         self._is_traced = compiling and not (batch.traits.sparse or self.differentiable)
 
     def _launch(self, operands: Operands, values: Values) -> Work | None:
@@ -74,6 +75,9 @@ class TensorRunner(NativeRunner):
             firsts = [member.indices() if phase.uses_index else None for member in members]
             table = self._scalars.table(values)
             return Work(code, program.dtype, tuple(dtypes), rows, firsts, table)
+        if self._is_ordinary and not any(values[node].ndim for node in phase.coefficients):
+            self._update_alike(operands, rows, values)
+            return None
         for place, (*targets, grad) in operands.only_present(enumerate(rows)):
             by_rows = grad.is_sparse and self._zeros_change_nothing(operands, members[place].group)
             if by_rows and (factor := self._factor_of_gradient(values, place)) is not None:
@@ -92,6 +96,15 @@ class TensorRunner(NativeRunner):
             if program.writes_grad and merged is not grad:
                 grad.copy_(merged if merged.is_sparse else merged.sparse_mask(grad.coalesce()))
         return None
+
+    def _update_alike(self, operands: Operands, rows: list[list[Tensor]], values: Values) -> None:
+        """For members with equal coefficients, which share one listing."""
+        program, phase = self._program, self._program.update
+        coefficients = [for_member(node, values[node], 0) for node in phase.coefficients]
+        code = listing(program, phase, coefficients, merge=False)
+        for member, row in operands.only_present(zip(self._batch.members, rows, strict=True)):
+            first = member.indices() if phase.uses_index else None
+            _write(row, compute(code, program.dtype, row, first, coefficients))
 
     def _update(self, tensors: list[Tensor], values: Values, place: int) -> None:
         program, member = self._program, self._batch.members[place]

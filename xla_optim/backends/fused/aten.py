@@ -1,6 +1,7 @@
 """ATen's hand-written fused kernels: the only second implementation of any rule."""
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -128,6 +129,7 @@ class AtenRunner(FusedRunner):
         # The kernels want the new count of each parameter as a float32 tensor of its own.
         self._counts = torch.zeros(len(self._params), dtype=torch.float32, device=batch.device)
         self._steps = list(self._counts.unbind())
+        self._options: dict[int, tuple[Sequence[settings.Number], Options]] = {}
         # They take their options as numbers, so each group is a call.
         self._spans: list[tuple[int, slice]] = []
         for group, members in itertools.groupby(member.group for member in batch.members):
@@ -138,9 +140,12 @@ class AtenRunner(FusedRunner):
         program, (params, *state) = self._program, self._columns(operands)
         lists = [params, operands.grads, *state, self._steps]
         if count := program.new_scalars.get("step"):
-            self._counts.copy_(self._scalars.on_device(count, values[count]))
+            if isinstance(values[count], float):
+                self._counts.fill_(values[count])
+            else:
+                self._counts.copy_(self._scalars.on_device(count, values[count]))
         for group, span in self._spans:
-            options = settings.fill(program.structure, operands.numbers[group])
+            options = self._options_of(group, operands.numbers[group])
             own = [column[span] for column in lists]
             if operands.present:
                 own = [list(itertools.compress(x, operands.present[span])) for x in own]
@@ -150,6 +155,13 @@ class AtenRunner(FusedRunner):
             grads = operands.only_present(operands.grads)
             torch._foreach_mul_(grads, for_member(unscale, values[unscale], 0))
         self._mark_written(operands)
+
+    def _options_of(self, group: int, numbers: Sequence[settings.Number]) -> Options:
+        known, options = self._options.get(group, ((), {}))
+        if not options or any(map(operator.is_not, numbers, known)):
+            options = settings.fill(self._program.structure, numbers)
+            self._options[group] = list(numbers), options
+        return options
 
     def _launch_group(self, lists: Lists, options: Options, values: Values, place: int) -> None:
         *tensors, steps = lists

@@ -110,8 +110,9 @@ class XlaPlatform(Platform):
     def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
         return xla_runtime.upload(tensor, device) if tensor.is_cpu else tensor.to(device)
 
-    def copy_into(self, target: Tensor, value: Tensor) -> None:
-        target.copy_(self.duplicate(value.detach().to(target.device)))
+    def copy_into(self, targets: list[Tensor], values: list[Tensor]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            target.copy_(self.duplicate(value.detach().to(target.device)))
 
     def fetch(self, tensors: list[Tensor]) -> list[Tensor]:
         self.make_readable(tensors)

@@ -163,7 +163,7 @@ def many_shapes(size):
         rows = next(starts)  # So that no shape has been seen before.
         return kind(parameters([(rows, 2 + x) for x in range(600 * size)], "cpu")).step
 
-    return once(prepare, both("Adafactor"), 3)
+    return once(prepare, both("Adafactor"), 1)
 
 
 def each_adamw(prepare):

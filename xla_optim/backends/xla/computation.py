@@ -431,7 +431,8 @@ class _Assembly:
         return self._stack(rows, shape) if stacked else self._op("Reshape", rows[0], sizes=shape)
 
     def _stack(self, rows: list[XlaOp], shape: tuple[int, ...]) -> XlaOp:
-        sizes = [math.prod(shape)] if self._blueprint.tuning.joins_flat else [1, *shape]
+        is_flat = math.prod(shape[-1:]) < self._blueprint.tuning.joins_flat_below
+        sizes = [math.prod(shape)] if is_flat else [1, *shape]
         joined = self._op(
             "ConcatInDim", *(self._op("Reshape", x, sizes=sizes) for x in rows), dimension=0
         )

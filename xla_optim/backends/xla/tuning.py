@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from xla_optim import config
 from xla_optim.compat import spmd, xla_runtime
 
 # Packing trades a device copy for host time, which only pays for small tensors.
@@ -23,8 +24,8 @@ def rows_per_pack(shape: Sequence[int]) -> int:
 class Tuning(NamedTuple):
     # A packed parameter above this size is updated where it lies, by a kernel of its own.
     in_place_above: float = SHORT_ROW_ELEMENTS
-    # Whether rows are flattened before they are concatenated into a stack.
-    joins_flat: bool = False
+    # Tensors whose last axis is shorter than this are flattened before they are stacked.
+    joins_flat_below: float = 0
     # Whether a norm is summed in float64, where that is cheaper than a second, scaled sum.
     sums_wide: bool = False
     # Whether a product may take 16-bit operands and give float32.
@@ -41,12 +42,14 @@ _BY_HARDWARE = {
     # XLA:GPU merges small in-place kernels into one launch, but not the slices of a stack.
     "CUDA": Tuning(in_place_above=0),
     # LLVM unrolls a concatenation of matrices with short rows, and takes seconds for each.
-    "CPU": Tuning(joins_flat=True, sums_wide=True, has_mixed_products=False),
+    "CPU": Tuning(joins_flat_below=math.inf, sums_wide=True, has_mixed_products=False),
 }
 
 
 def current() -> Tuning:
     tuning = _BY_HARDWARE.get(xla_runtime.hardware(), Tuning())
+    if config.torch_release() == (2, 5):  # Its XLA:CPU is slow to run a flat concatenation.
+        tuning = tuning._replace(joins_flat_below=min(tuning.joins_flat_below, 64))
     if xla_runtime.narrows_float32():  # XLA_USE_BF16 narrows float64 too.
         tuning = tuning._replace(sums_wide=False)
     # Matrices that are sharded differently would have to be moved together.

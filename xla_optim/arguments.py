@@ -29,6 +29,8 @@ def _examples(kind: type, rule: Rule) -> dict[str, Any]:
 def _example(parameter: inspect.Parameter) -> Any:
     """A value of the parameter's type, or None if it may take text or its type is unknown."""
     default, kinds = parameter.default, typing.get_args(parameter.annotation)
+    if parameter.annotation is parameter.empty and not isinstance(default, bool):
+        return None
     if isinstance(default, tuple):
         return tuple(x or 0.0 for x in default) if None in default else default
     if str in kinds or not isinstance(default, numbers.Real | None):

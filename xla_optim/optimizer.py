@@ -160,14 +160,17 @@ class Optimizer(torch.optim.Optimizer):
         if self.param_groups and isinstance(param_group, dict):
             first = self.param_groups[0]
             options.inherit_whole_optimizer(first, self._xla_optim_read([first])[0], param_group)
+        has_options = isinstance(param_group, dict) and len(param_group) > 1
         super().add_param_group(param_group)
         try:
             first, new = self._xla_optim_read([self.param_groups[0], param_group])
             index = len(self.param_groups) - 1
-            arguments.check(type(self), _rule_of(self), new, f" in group {index}")
-            _stepper(self).recipe.check_group(new, index)
-            options.check_agreement([first, new])
-            group_scalars.complete(_stepper(self).recipe, param_group, self.param_groups[0])
+            recipe = _stepper(self).recipe
+            if has_options:  # The constructor has checked the defaults.
+                arguments.check(type(self), recipe.rule, new, f" in group {index}")
+            recipe.check_group(new, index)
+            options.check_agreement([first, new] if index else [])
+            group_scalars.complete(recipe, param_group, self.param_groups[0])
         except Exception:
             self.param_groups.pop()
             raise
@@ -345,7 +348,7 @@ def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     recipes = stepper.recipes(saved_groups)
     for recipe, group, saved in zip(recipes, optimizer.param_groups, saved_groups, strict=True):
         for param, key in zip(group["params"], saved["params"], strict=True):
-            if key in state and (param.is_xla or recipe.rule.flat_in_checkpoints):
+            if key in state:
                 state[key] = checkpoint.for_saving(recipe.rule, state[key], param)
     stepper.shared.save(groups_of(optimizer), saved_groups)
     group_scalars.as_numbers(recipes, saved_groups)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -63,10 +64,8 @@ def in_force(group: Mapping[str, Any], opted_in: Collection[str]) -> dict[str, A
     """The group's value for each of our options.
 
     A key from `OPT_IN` that the constructor did not turn on is the script's own, and is ignored."""
-    return {
-        name: default if name in OPT_IN and name not in opted_in else group.get(name, default)
-        for name, default in DEFAULTS.items()
-    }
+    found = dict(zip(DEFAULTS, map(group.get, DEFAULTS, DEFAULTS.values()), strict=True))
+    return found | {name: DEFAULTS[name] for name in OPT_IN if name not in opted_in}
 
 
 def check_group(
@@ -78,6 +77,8 @@ def check_group(
         value = group.get(name, default)
         if name not in DEFAULTS and (value is not default or type(value) not in _PLAIN):
             check_kind(name, default, value, where)
+    if all(map(operator.is_, ours.values(), DEFAULTS.values())):
+        return
     for name in FLAGS:
         if ours[name] is not DEFAULTS[name]:
             _check_flag(name, ours[name], where)
@@ -102,6 +103,8 @@ def check_number(name: str, value: Any, where: str = "") -> None:
 
 def check_kind(name: str, default: Any, value: Any, where: str) -> None:
     if type(value) is type(default) and type(value) in _PLAIN:
+        return
+    if type(value) is type(default) is tuple and set(map(type, value)) == {float}:
         return
     is_wrong = _is_number(default) and isinstance(value, str | Mapping | torch.Tensor)
     if isinstance(default, bool):

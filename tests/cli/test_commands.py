@@ -50,7 +50,7 @@ def test_bench_from_a_built_wheel(tmp_path):
 
     report = run_python("-m", "xla_optim", "doctor", **installed)
     for line in (
-        "matches torch",
+        "torch_xla          2.",
         "NAdam on cpu       kernel",
         "AdamW on xla       xla",
         "built at",

@@ -34,7 +34,9 @@ def test_counts_are_exact_past_256(name, results):
 
 
 def test_clipping(results):
-    assert results["clipped"] == roughly({"weight": -0.5, "momentum_buffer": 0.5})
+    assert results["clipped"] == roughly(
+        {"weight": -0.5, "momentum_buffer": 0.5, "rounding_step": 1}
+    )
 
 
 def test_prodigys_estimate_grows_as_on_the_cpu(results):

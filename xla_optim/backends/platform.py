@@ -25,6 +25,8 @@ WHOLE = (0, 2**63)
 
 
 class Platform:
+    is_lazy = False
+    """Whether its ops are traced, and its tensors have no memory that we could use."""
     rank = 0
     """Totals are gathered on the device of the highest rank."""
     has_graphs = True

@@ -1,5 +1,6 @@
 """Finds the platform of a device."""
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -26,12 +27,13 @@ class OpaquePlatform(Platform):
 
 _TORCH, _XLA, _OPAQUE = Platform(), XlaPlatform(), OpaquePlatform()
 _device_of = operator.attrgetter("device")
+_type_of = functools.cache(operator.attrgetter("type"))  # torch makes the text anew each time.
 PLATFORMS = (_TORCH, _XLA, _OPAQUE)
 _BY_TYPE = {"cpu": _TORCH, "cuda": _TORCH, "meta": _TORCH, "xla": _XLA}
 
 
 def platform_of(device: torch.device) -> Platform:
-    return _BY_TYPE.get(device.type, _OPAQUE)
+    return _BY_TYPE.get(_type_of(device), _OPAQUE)
 
 
 def by_platform(tensors: Iterable[Tensor]) -> Iterator[tuple[Platform, list[Tensor]]]:

@@ -95,6 +95,7 @@ class HostStage:
         self._numbers = [node for node in on_host if node.op is Op.NUMBER]
         self._globals = [node for node in on_host if node.op is Op.GLOBAL]
         self._constants: Values = {}
+        self._latest: tuple[list[Any], Values] | None = None
         interpreter.on_host([node for node in on_host if node.op is Op.CONST], self._constants)
         self._computed = [node for node in on_host if node.args]
         places = {group: place for place, group in enumerate(batch.groups)}
@@ -107,6 +108,15 @@ class HostStage:
         return all(column.fits(operands.state[key]) for key, column in self._columns.items())
 
     def evaluate(self, operands: Operands, global_numbers: GlobalNumbers) -> Values:
+        """Without scalar state, it gives the very same values until an option changes."""
+        if self._columns or self._globals:
+            return self._evaluate(operands, global_numbers)
+        numbers = [operands.numbers[i][x.attr] for x in self._numbers for i in self._batch.groups]
+        if self._latest is None or any(map(operator.is_not, numbers, self._latest[0])):
+            self._latest = numbers, self._evaluate(operands, global_numbers)
+        return self._latest[1]
+
+    def _evaluate(self, operands: Operands, global_numbers: GlobalNumbers) -> Values:
         values, groups = self._constants.copy(), self._batch.groups
         for node in self._numbers:
             numbers = [operands.numbers[group][node.attr] for group in groups]
@@ -155,6 +165,7 @@ class ScalarStage:
         self._from_host = [arg for arg in dict.fromkeys(read) if arg.level is Level.HOST]
         self._columns = program.scalars if program.scalars_on_device else {}
         self._held = [operands.state[key] for key in self._columns]
+        self._latest: tuple[Values, Tensor] | None = None
         self._is_on_cpu = batch.device.type == "cpu"
 
     def fits(self, operands: Operands) -> bool:
@@ -216,6 +227,13 @@ class ScalarStage:
 
     def table(self, values: Values) -> Tensor:
         """The wanted values on the device: one row for each member."""
+        if self._numbers or self._columns or not self._is_on_cpu:
+            return self._table(values)
+        if self._latest is None or self._latest[0] is not values:
+            self._latest = values, self._table(values)
+        return self._latest[1]
+
+    def _table(self, values: Values) -> Tensor:
         nodes, count = self._wanted, len(self._batch.members)
         dtype, device = self._program.dtype, self._batch.device
         if nodes and (self._numbers or self._columns or platform_of(device).is_capturing(device)):

@@ -22,7 +22,8 @@ def _key_set(*names: str) -> Any:
 
 
 _AUTOGRAD_KEYS = _key_set("ADInplaceOrView", "AutogradOther", "AutogradXLA", "AutogradNestedTensor")
-_NAMES = _key_set("Named")  # torch switches it for itself, and XLA tensors have no names.
+# torch switches this key for itself, and XLA tensors have no names. Recent releases lack it.
+_NAMES = _key_set("Named" if hasattr(Tensor, "refine_names") else "Undefined")
 _VMAP_MODE = _key_set("VmapMode", "FuncTorchVmapMode")
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")

@@ -43,6 +43,30 @@ def bytes_spanned(tensor: Tensor) -> tuple[int, int]:
     return start, start + (1 + sum((size - 1) * step for size, step in steps)) * tensor.itemsize
 
 
+def are_contiguous_memory(tensors: Sequence[Tensor]) -> bool:
+    """Whether each is an ordinary CPU or CUDA tensor whose `nbytes` follow its address."""
+    return (
+        set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
+        and set(map(_layout_of, tensors)) <= {torch.strided}
+        and all(map(operator.or_, map(_is_cpu, tensors), map(_is_cuda, tensors)))
+        and not any(map(Tensor._is_zerotensor, tensors))
+        and all(map(Tensor.is_contiguous, tensors))
+    )
+
+
+def surely_have_memory(tensors: Sequence[Tensor]) -> bool:
+    """Rules out `lacks_memory` for most lists at once, in loops that run in C."""
+    if not are_contiguous_memory(tensors) or any(map(Tensor.storage_offset, tensors)):
+        return False
+    sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+    return all(map(operator.ge, sizes, map(nbytes_of, tensors)))
+
+
+_layout_of, _is_cpu, _is_cuda, nbytes_of = map(
+    operator.attrgetter, ("layout", "is_cpu", "is_cuda", "nbytes")
+)
+
+
 def lacks_memory(tensor: Tensor) -> bool:
     """Whether a CPU or CUDA tensor reaches beyond its storage, as after `resize_(0)` on that."""
     if not ((tensor.is_cpu or tensor.is_cuda) and is_plain(tensor)):

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from xla_optim import ops
+from xla_optim.backends.platforms import platform_of
 from xla_optim.backends.protocol import commit_whole
-from xla_optim.compat.tensors import have_equal_bytes, is_xla
+from xla_optim.compat.tensors import have_equal_bytes
 from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers._common import (
@@ -213,5 +214,8 @@ def _moved(start: Tensor, z: Tensor, weight: float) -> Tensor:
 def _is_one_op(param: Tensor, z: Tensor) -> bool:
     """On XLA, `lerp` is slow to trace."""
     return (
-        type(z) is Tensor and z.dtype is param.dtype and z.device == param.device and not is_xla(z)
+        type(z) is Tensor
+        and z.dtype is param.dtype
+        and z.device == param.device
+        and not platform_of(z.device).is_lazy
     )

@@ -40,13 +40,15 @@ _SIGNS_OF_RULES = (
 
 def make_readable(states: Mapping[Any, Any]) -> None:
     entries = [x for state in states.values() if isinstance(state, dict) for x in state.values()]
-    for platform, tensors in by_platform([x for x in entries if getattr(x, "is_xla", False)]):
+    for platform, tensors in by_platform([x for x in entries if isinstance(x, Tensor)]):
         platform.make_readable(tensors)
 
 
 def for_saving(rule: Rule, state: dict[Any, Any], param: Tensor) -> dict[Any, Any]:
     """A parameter's state as a state dict has it."""
     state = platform_of(param.device).for_saving(state, param)
+    if not rule.flat_in_checkpoints:
+        return state
     flat = {
         key: platform_of(state[key].device).flattened(state[key])
         for key in rule.flat_in_checkpoints

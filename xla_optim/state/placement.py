@@ -68,11 +68,9 @@ def _on_mesh(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
     if is_dtensor(tensor):
         return tensor
     whole = Layout(mesh_of(param), placements_of(param)).following(()).impose(tensor, param.device)
-    return (
-        torch.empty_like(param, dtype=tensor.dtype).copy_(whole)
-        if tensor.shape == param.shape
-        else whole
-    )
+    if tensor.shape != param.shape:
+        return whole
+    return torch.empty_like(param, dtype=tensor.dtype).copy_(whole)
 
 
 def placed(batch: Batch, param: Tensor, key: str, tensor: Tensor) -> Tensor:
@@ -108,7 +106,7 @@ def _place(batch: Batch, read: Sequence[Settings], for_step: bool) -> None:
     groups = {member.group for member in batch.members}
     initial = {group: _Initial(program, read[group].numbers) for group in groups}
     members = list({id(member.draft): member for member in batch.members}.values())
-    is_ordinary = batch.device.type != "xla" and batch.traits.plain and not batch.layout
+    is_ordinary = not platform.is_lazy and batch.traits.plain and not batch.layout
     for key in program.initial:  # In torch's order of keys.
         for member in members:
             draft, param = member.draft, member.param
@@ -199,7 +197,7 @@ def _place_scalars(
     dtype = counts.dtype_for(values, is_counter=is_counter, device=device)
     if device is None:
         dtype = torch.float64 if key in batch.program.rule.wide_state else dtype
-        made = list(map(Tensor.clone, torch.tensor(values, dtype=dtype, device="cpu").unbind()))
+        made = [torch.tensor(value, dtype=dtype, device="cpu") for value in values]
     else:
         column = torch.tensor(values, dtype=torch.float64, device="cpu").to(dtype)
         made = platform_of(device).place_scalars(batch, column)

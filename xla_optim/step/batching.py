@@ -64,7 +64,9 @@ class Batcher:
             program = self._program(entry)
             if own and not loading:
                 on_device = any(is_on_a_device(draft.get(key)) for key in program.scalars)
-                program = self._program(entry, on_device, _has_wide_state(program, draft))
+                narrows_all = platform_of(entry.param.device).needs_integer_counts()
+                is_wide = not narrows_all and _has_wide_state(program, draft)
+                program = self._program(entry, on_device, is_wide)
             platform_of(entry.param.device).check(program, grad, entry.label)
             if grad is not None:
                 self._check_gradient(entry, grad)

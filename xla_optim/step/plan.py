@@ -13,7 +13,7 @@ from xla_optim.backends.batch import Batch, GlobalNumbers, Step
 from xla_optim.backends.choice import BACKENDS
 from xla_optim.backends.platforms import lead_device, platform_of
 from xla_optim.backends.protocol import Runner
-from xla_optim.compat.tensors import lacks_memory
+from xla_optim.compat.tensors import lacks_memory, surely_have_memory
 from xla_optim.ir.graph import Node, Total, schedule
 from xla_optim.ir.primitives import Op
 from xla_optim.state.shared import COUNTERS
@@ -161,6 +161,8 @@ def _check_memory(batch: Batch, step: Step) -> None:
     columns["The data"] = [member.param for member in batch.members]
     columns["The gradient"] = operands.grads
     for name, tensors in columns.items():
+        if surely_have_memory(tensors):
+            continue
         for member, tensor in zip(batch.members, tensors, strict=True):
             if lacks_memory(tensor) and not (
                 tensors is operands.grads and member.position in step.absent

@@ -26,6 +26,7 @@ class XlaPlatform(Platform):
     needs_integer_counts = staticmethod(xla_runtime.narrows_float32)
     may_pack = staticmethod(state.may_pack)
     place_scalars = staticmethod(state.upload_scalars)
+    is_lazy = True
     duplicate = staticmethod(xla_runtime.duplicate)
     settle = staticmethod(xla_runtime.launch_if_pending)
     own_programs = staticmethod(xla_runtime.own_programs)

@@ -60,7 +60,7 @@ def can_measure(tensors: Sequence[Tensor], order: float) -> bool:
     layouts = {(mesh_of(x), placements_of(x)) for x in tensors if is_dtensor(x)}
     return (
         all(type(x) is Tensor and x.is_floating_point() and not x.is_sparse for x in shards)
-        and not any(x.is_xla for x in shards)
+        and not any(platform_of(x.device).is_lazy for x in shards)
         and all(mesh.get_coordinate() is not None for mesh, _ in layouts)
         and all(
             _is_a_summand(x) or x.is_replicate() or hasattr(x, "dim")
@@ -77,9 +77,8 @@ def total_norm(tensors: list[Tensor], order: float) -> Tensor:
 
     found: dict[Any, list[int]] = defaultdict(list)
     for i, x in enumerate(tensors):
-        found[
-            (mesh_of(x), placements_of(x), x.device) if is_dtensor(x) else (None, (), x.device)
-        ].append(i)
+        layout = (mesh_of(x), placements_of(x)) if is_dtensor(x) else (None, ())
+        found[(*layout, x.device)].append(i)
     summed = {
         i: tuple(Replicate() if _is_a_summand(x) else x for x in placements)
         for (_, placements, _), places in found.items()
@@ -87,10 +86,8 @@ def total_norm(tensors: list[Tensor], order: float) -> Tensor:
         for i in places
     }
     shards = list(map(dtensors.local, _moved(tensors, summed)))
-    total, platform = (
-        Total("norm", Combine.NORM if order == 2 else Combine.LARGEST),
-        platform_of(tensors[0].device),
-    )
+    total = Total("norm", Combine.NORM if order == 2 else Combine.LARGEST)
+    platform = platform_of(tensors[0].device)
     dtypes = {x.dtype for x in shards}
     dtype = torch.float64 if torch.float64 in dtypes else torch.float32
     shares, parts = [], []

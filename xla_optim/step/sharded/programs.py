@@ -70,13 +70,14 @@ class _Rewriter:
         self._phase(Phase((*program.inputs, program.index)))
         tensors = {key: self._new[x] for key, x in program.tensors.items()} | self._added
         written = update.outputs[: 1 + len(program.tensors)]
+        zeros = {key: tensor_op(Op.FULL, [0.0], x.dims).node for key, x in self._added.items()}
         last = dataclasses.replace(
             program,
             param=self._new[program.param],
             grad=self._new[program.grad],
             index=self._new[program.index],
             tensors=tensors,
-            initial=program.initial | self._added,
+            initial=program.initial | zeros,
             storage=program.storage | dict.fromkeys(self._added, program.dtype),
             measures=measures,
             update=Phase((*written, *self._added.values(), *update.outputs[len(written) :])),

@@ -87,6 +87,11 @@ _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctype
 )
 
 
+def listed_indices(sparse: Tensor) -> Tensor:
+    """Repeats included. The public `indices()` needs a coalesced tensor, which takes a sort."""
+    return sparse._indices()
+
+
 def private_use_name() -> str:
     """The device type of torch's PrivateUse1 back end, such as "tpu" under TorchTPU."""
     return torch._C._get_privateuse1_backend_name()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xla_optim import options
+from xla_optim.compat.tensors import listed_indices
 from xla_optim.step.groups import Groups, Recipe, entries
 from xla_optim.step.plan import Plan
 
@@ -44,7 +45,7 @@ class DenseCopies:
             dense = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
         else:
             dense[used] = 0
-        self._kept[position] = dense, tuple(grad._indices().clone())
+        self._kept[position] = dense, tuple(listed_indices(grad).clone())
         return dense.add_(grad)
 
 

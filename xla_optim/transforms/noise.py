@@ -21,8 +21,7 @@ class Noise(Transform):
         state = self.inner.init(param)
         if not self.trace.needs_noise:
             return state
-        # torch.distributed.checkpoint refuses a checkpoint that lacks a key. Unless a user has
-        # asked for a way of rounding, none is added where the rule's own count will do.
+        # The rule's own count will do, but checkpoints with `rounding` set have a separate one.
         if not self.trace.asks_for_rounding and type(state.get("step")) is int:
             self._counter = "step"
             return state

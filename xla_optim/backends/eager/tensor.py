@@ -63,7 +63,7 @@ def _write(tensors: list[Tensor], results: list[Tensor]) -> None:
 class TensorRunner(NativeRunner):
     def __init__(self, batch: Batch, step: Step, *, compiling: bool) -> None:
         super().__init__(batch, step)
-        self._is_ordinary = batch.traits.dense and not batch.traits.sparse
+        self._is_ordinary = batch.traits.dense
         self._is_traced = compiling and not (batch.traits.sparse or self.differentiable)
 
     def _launch(self, operands: Operands, values: Values) -> Work | None:
@@ -122,7 +122,8 @@ class TensorRunner(NativeRunner):
         is_sum = isinstance(node.attr, Merged) and node.attr.function == "add"
         if not is_sum or node.args[::2] != (program.param, program.grad):
             return None
-        return float(node.attr.sign * coefficients[phase.coefficients.index(node.args[1])])
+        factor = dict(zip(phase.coefficients, coefficients, strict=True)).get(node.args[1])
+        return None if factor is None else float(node.attr.sign * factor)
 
     def _zeros_change_nothing(self, operands: Operands, group: int) -> bool:
         options = settings.fill(self._program.structure, operands.numbers[group])

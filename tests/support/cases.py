@@ -117,6 +117,20 @@ _TABLE = {
 ALL = [Case(name, options) for name, rows in _TABLE.items() for options in rows]
 ONE_EACH = [Case(name, rows[0]) for name, rows in _TABLE.items()]
 IN_TORCH = [case for case in ONE_EACH if hasattr(torch.optim, case.name)]
+GUARDS = {"max_grad_norm": 1.0, "skip_nonfinite": True}
+FEATURES = [
+    (Case("AdamW", {"master_weights": True, "max_grad_norm": 1.0}), torch.float16),
+    (Case("AdamW", {"rounding": "kahan", "skip_nonfinite": True}), torch.bfloat16),
+    (Case("Lion", {"rounding": "stochastic", "capturable": True}), torch.bfloat16),
+    (Case("SGD", {"rounding": "stochastic", "ema_decay": 0.9}), torch.float16),
+    (Case("RAdam", {"capturable": True, **GUARDS}), torch.float64),
+    (Case("Adafactor", {"rounding": "stochastic", **GUARDS}), torch.bfloat16),
+    (Case("TransformersAdafactor", {"beta1": 0.9}), torch.float32),
+    (Case("AdamWScheduleFree", {}), torch.float32),
+    (Case("AdamW", {"state_dtype": torch.bfloat16}), torch.float64),
+    (Case("AdamW", {"state_bits": 8, **GUARDS}), torch.float32),
+    (Case("RMSprop", {"state_bits": 8}), torch.bfloat16),
+]
 
 
 def over(cases):

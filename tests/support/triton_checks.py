@@ -24,20 +24,6 @@ SHAPES = [(5, 3), (0,), (1104,), ()]
 # Several tiles along each axis, with and without the aligned path.
 FACTORED = [(40, 72), (19, 70), (70, 3, 5), (1104,), (1, 6), ()]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-GUARDS = {"max_grad_norm": 1.0, "skip_nonfinite": True}
-FEATURES = [
-    (cases.Case("AdamW", {"master_weights": True, "max_grad_norm": 1.0}), torch.float16),
-    (cases.Case("AdamW", {"rounding": "kahan", "skip_nonfinite": True}), torch.bfloat16),
-    (cases.Case("Lion", {"rounding": "stochastic", "capturable": True}), torch.bfloat16),
-    (cases.Case("SGD", {"rounding": "stochastic", "ema_decay": 0.9}), torch.float16),
-    (cases.Case("RAdam", {"capturable": True, **GUARDS}), torch.float64),
-    (cases.Case("Adafactor", {"rounding": "stochastic", **GUARDS}), torch.bfloat16),
-    (cases.Case("TransformersAdafactor", {"beta1": 0.9}), torch.float32),
-    (cases.Case("AdamWScheduleFree", {}), torch.float32),
-    (cases.Case("AdamW", {"state_dtype": torch.bfloat16}), torch.float64),
-    (cases.Case("AdamW", {"state_bits": 8, **GUARDS}), torch.float32),
-    (cases.Case("RMSprop", {"state_bits": 8}), torch.bfloat16),
-]
 FUSED = [case for case in cases.ALL if case.name != "Muon"]
 
 
@@ -65,7 +51,7 @@ def interpret():
     table = [(case, torch.float32) for case in FUSED]
     table += [(case, dtype) for case in FUSED if case in cases.ONE_EACH for dtype in DTYPES[1:]]
     table = [(case.in_dtype(dtype), dtype) for case, dtype in table]
-    runs = runs_of(table + FEATURES, FACTORED)
+    runs = runs_of(table + cases.FEATURES, FACTORED)
     confirm = kernel_trial.confirm
     for number, (build, dtype, shapes) in enumerate(runs):
         # To save time, only the features and the primitives also have to pass their trial.
@@ -85,7 +71,9 @@ def interpret():
     for name in ("NAdam", "Adafactor"):
         results = []
         for backend in ("kernel", "tensor"):
-            optimizer = trained(cases.Case(name, GUARDS).ours, DTYPES[0], [(5, 3)] * 3, backend, 1)
+            optimizer = trained(
+                cases.Case(name, cases.GUARDS).ours, DTYPES[0], [(5, 3)] * 3, backend, 1
+            )
             results.append(train(optimizer, 2, start=1, missing=lambda step: [step]))
         assert_same(*results, atol=1e-5)
     return len(runs)
@@ -174,7 +162,7 @@ def compile_for(architecture):
     driver = CompilingDriver(architecture)
     kernel_trial.confirm = lambda *_: None  # Nothing is launched, so no kernel could pass.
     table = [(case, torch.float32) for case in cases.ONE_EACH if case in FUSED]
-    for run in runs_of(table + FEATURES, [(40, 72)]):
+    for run in runs_of(table + cases.FEATURES, [(40, 72)]):
         trained(*run, "kernel", 1)
 
     def update_of(dtype, **options):

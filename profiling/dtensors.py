@@ -57,6 +57,10 @@ def compare(name, options, shapes, mesh, rounds):
     field["default"] = Contender(theirs, shapes, mesh, clips=clips)
     field |= {x: Contender(theirs, shapes, mesh, clips=clips, **{x: True}) for x in forms}
     wait = torch.cuda.synchronize if mesh.device_type == "cuda" else lambda: None
+    try:
+        field["default"].timed_step(wait)
+    except RuntimeError:  # torch 2.11's Adafactor cannot step DTensors.
+        return None
     times = [[each.timed_step(wait) for each in field.values()] for _ in range(rounds + 2)]
     return dict(zip(field, map(statistics.median, zip(*times[2:], strict=True)), strict=True))
 
@@ -74,6 +78,9 @@ def work(rank, args, store):
     say("| optimizer | our ms | torch's best, in ms | torch's best / ours |\n|---|---|---|---|")
     for title in args.rows:
         times = compare(*ROWS[title], SETS[args.set], mesh, args.rounds)
+        if times is None:
+            say(f"| {title} | - | torch's raises | - |")
+            continue
         ours, best = times.pop("ours"), min(times, key=times.get)
         say(
             f"| {title} | {ours:.2f} | {times[best]:.2f} ({best}) | {times[best] / ours:.2f}x |",

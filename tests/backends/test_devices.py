@@ -43,11 +43,16 @@ def test_fused_is_accepted_on_any_device(device):
 
 
 def test_cuda_gets_the_kernels_that_this_torch_has(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(triton_kernel, "is_available", lambda: True)
     has_adagrad = bool(torch.version.cuda) and config.torch_release() >= (2, 9)
     assert (chosen_on("cuda", xla_optim.Adagrad(make_params([(3,)]))) == "aten") == has_adagrad
     monkeypatch.setattr(aten, "has_own_kernel", lambda *_: True)
     mixed = xla_optim.AdamW(make_params([(3,)]), state_dtype=torch.bfloat16)
-    assert chosen_on("cuda", mixed) == "foreach"  # ATen would round the state to nearest.
+    assert chosen_on("cuda", mixed) == "kernel"  # ATen would round the state to nearest.
+    assert chosen_on("cuda", xla_optim.AdamW(make_params([(3,)]))) == "aten"
+    assert chosen_on("cuda", xla_optim.AdamW(make_params([(3,)]), max_grad_norm=1.0)) == "kernel"
+    assert chosen_on("cuda", xla_optim.NAdam(make_params([(3,)]))) == "kernel"
     monkeypatch.setattr(triton_kernel, "is_available", lambda: False)
     halves = xla_optim.AdamW(make_params([(3,)], dtype=torch.float16), fused=True)
     assert chosen_on("cuda", halves) == "foreach"

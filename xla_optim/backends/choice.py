@@ -15,6 +15,7 @@ BACKENDS: dict[str, Backend] = {
     kind.name: kind()
     for kind in (XlaBackend, AtenBackend, kernel.KernelBackend, ForeachBackend, TensorBackend)
 }
+_NO_TRIAL = "a generated kernel cannot take its trial while a CUDA graph is being recorded"
 
 
 def choose(batch: Batch, *, compiling: bool) -> tuple[str, str]:
@@ -71,36 +72,27 @@ def _preferred(batch: Batch, compiling: bool) -> tuple[str, str]:
         return "tensor", f"plain torch ops are the safe choice on {device}"
     if has_aten and _fastest_first(batch)[0] == "aten":
         return "aten", "ATen has a fused kernel for this rule"
-    if device == "cuda" and not _needs_cuda_kernel(batch):
-        return "foreach", "generated CUDA kernels are untested on a GPU, so need fused=True"
-    if problem := _obstacle("kernel", batch):
+    is_recorded = platform_of(batch.device).is_capturing(batch.device)
+    if problem := _NO_TRIAL if is_recorded else _obstacle("kernel", batch):
         return "aten" if has_aten else "foreach", problem
     return "kernel", "a generated kernel runs the whole rule"
 
 
-def _needs_cuda_kernel(batch: Batch) -> bool:
-    """With `foreach`, rounding 16-bit weights at random would take dozens of passes over them.
-
-    A kernel cannot take its trial while a CUDA graph is being recorded.
-    """
-    is_rounded = batch.dtype.itemsize == 2 and batch.program.update.uses_index
-    return is_rounded and not platform_of(batch.device).is_capturing(batch.device)
-
-
 def _fastest_first(batch: Batch) -> tuple[str, str]:
-    """On CPU, ATen's kernels lose when they need extra passes to measure and scale gradients.
+    """ATen's kernels lose when they need extra passes to measure and scale gradients.
 
     They also lose for a rule as light as SGD, where their overhead for each tensor shows.
     """
     program = batch.program
     is_scaled = program.outline and program.outline.multiplier
     is_slower = program.measures or is_scaled or not program.scalars
-    return ("kernel", "aten") if is_slower and batch.device.type == "cpu" else ("aten", "kernel")
+    return ("kernel", "aten") if is_slower else ("aten", "kernel")
 
 
 def _fused(batch: Batch) -> tuple[str, str]:
     problems = []
-    for backend in _fastest_first(batch):
+    is_recorded = platform_of(batch.device).is_capturing(batch.device)
+    for backend in ("aten", "kernel") if is_recorded else _fastest_first(batch):
         if not (problem := _obstacle(backend, batch)):
             return backend, "fused=True"
         problems.append(problem)

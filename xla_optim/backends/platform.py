@@ -171,7 +171,7 @@ class Platform:
                 return found
         # The squares of finite numbers may overflow float32.
         wide = _join(combine, tensors, torch.float64)
-        return torch.where(wide.isinf(), wide, wide.clamp(max=torch.finfo(dtype).max)).to(dtype)
+        return torch.where(wide == math.inf, wide, wide.clamp(max=torch.finfo(dtype).max)).to(dtype)
 
 
 def _join(combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -186,7 +186,7 @@ def _join(combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Te
             alike[tensor.dtype, getattr(tensor, "device_mesh", None)].append(tensor)
     parts: list[Tensor] = []
     for some in alike.values():
-        if is_plain(some[0]) and combine is not Combine.SUM:
+        if some[1:] and is_plain(some[0]) and combine is not Combine.SUM:
             parts += torch._foreach_norm(some, order, dtype=dtype)
             continue
         for tensor in some:
@@ -200,5 +200,7 @@ def _join(combine: Combine, tensors: Sequence[Tensor], dtype: torch.dtype) -> Te
             parts.append(part.full_tensor() if hasattr(part, "full_tensor") else part)
     if not parts:
         return torch.zeros((), dtype=dtype, device=tensors[0].device)
+    if not parts[1:]:
+        return parts[0]
     column = torch.stack(parts)
     return column.sum() if combine is Combine.SUM else torch.linalg.vector_norm(column, order)

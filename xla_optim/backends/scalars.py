@@ -165,6 +165,7 @@ class ScalarStage:
         self._from_host = [arg for arg in dict.fromkeys(read) if arg.level is Level.HOST]
         self._columns = program.scalars if program.scalars_on_device else {}
         self._held = [operands.state[key] for key in self._columns]
+        self._staged: dict[str, tuple[Tensor, Sequence[Tensor]]] = {}
         self._latest: tuple[Values, Tensor] | None = None
         self._is_on_cpu = batch.device.type == "cpu"
 
@@ -206,8 +207,18 @@ class ScalarStage:
                 for entry, number in zip(entries, new, strict=True):
                     entry.copy_(number)
             else:
-                numbers = operands.only_present(new.to(entries[0].dtype).unbind())
+                numbers = operands.only_present(self._stage(key, new, entries[0].dtype))
                 torch._foreach_copy_(operands.only_present(_without_axes(entries)), numbers)
+
+    def _stage(self, key: str, column: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+        """Each number as a tensor. Making those views anew would cost more than the copy."""
+        if key not in self._staged or self._staged[key][0].dtype is not dtype:
+            with torch.inference_mode(False):
+                vector = torch.empty(len(column), dtype=dtype, device=column.device)
+                self._staged[key] = vector, vector.unbind()
+        vector, numbers = self._staged[key]
+        vector.copy_(column)
+        return numbers
 
     def on_device(self, node: Node, value: Any) -> Tensor:
         if isinstance(value, Tensor):
@@ -236,15 +247,19 @@ class ScalarStage:
     def _table(self, values: Values) -> Tensor:
         nodes, count = self._wanted, len(self._batch.members)
         dtype, device = self._program.dtype, self._batch.device
-        if nodes and (self._numbers or self._columns or platform_of(device).is_capturing(device)):
+        on_device = {i: x for i, x in enumerate(map(values.get, nodes)) if isinstance(x, Tensor)}
+        if nodes and (len(on_device) == len(nodes) or platform_of(device).is_capturing(device)):
             columns = [self.on_device(n, values[n]).to(dtype).expand(count) for n in nodes]
             return torch.stack(columns, 1)
         table = np.empty((count, len(nodes)), np.float64 if dtype is torch.float64 else np.float32)
         with np.errstate(over="ignore"):
             for column, node in enumerate(nodes):
-                table[:, column] = values[node]
+                table[:, column] = 0 if column in on_device else values[node]
         made = torch.from_numpy(table)
-        return made if self._is_on_cpu else made.to(device, non_blocking=True)
+        made = made if self._is_on_cpu else made.to(device, non_blocking=True)
+        for column, value in on_device.items():
+            made.select(1, column).copy_(value)
+        return made
 
 
 def device_numbers(
@@ -257,7 +272,7 @@ def device_numbers(
 
 
 def _without_axes(entries: list[Tensor]) -> list[Tensor]:
-    return [entry.view(()) if entry.ndim else entry for entry in entries]
+    return [entry.view(()) for entry in entries] if any(map(Tensor.dim, entries)) else entries
 
 
 def for_member(node: Node, value: Any, place: int) -> Any:

@@ -266,8 +266,7 @@ class _ListOps:
         if not isinstance(first, list):
             return None
         if merged:
-            name, sign = node.attr
-            options["alpha" if name == "add" else "value"] = sign * rest.pop(0)
+            name, options = node.attr.function, node.attr.keyword(rest.pop(0))
         elif op in _BINARY or (op is Op.LERP and self._ends_are_full_lists(node, values)):
             if isinstance(rest[-1], Tensor) and op not in (Op.MUL, Op.DIV):
                 rest[-1] = [rest[-1]] * len(first)  # torch would read a bare tensor back.

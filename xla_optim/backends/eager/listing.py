@@ -24,6 +24,9 @@ class Merged(NamedTuple):
     function: str
     sign: int
 
+    def keyword(self, factor: float) -> dict[str, float]:
+        return {"alpha" if self.function == "add" else "value": self.sign * factor}
+
 
 class Instruction(NamedTuple):
     node: Node
@@ -44,7 +47,7 @@ class Listing(NamedTuple):
 def listing(program: Program, phase: Phase, coefficients: Sequence[Any], *, merge: bool) -> Listing:
     """Leaves out the branches that the coefficients rule out, where the host knows their values.
 
-    With `merge` it uses ops such as addcmul, which save passes over memory.
+    With `merge` it uses ops such as addcmul, which save passes over memory and round as torch's do.
     """
     decided = tuple([value if isinstance(value, bool) else None for value in coefficients])
     return _listing(program, phase, decided, merge)
@@ -95,7 +98,7 @@ def outputs_for_member(
 ) -> list[Tensor]:
     """The phase's outputs for one member of a batch."""
     coefficients = [for_member(node, values[node], place) for node in phase.coefficients]
-    code = listing(program, phase, coefficients, merge=False)
+    code = listing(program, phase, coefficients, merge=True)
     first_index = member.indices() if phase.uses_index else None
     dense = [x if x.layout is torch.strided else x.to_dense() for x in inputs]
     return compute(code, program.dtype, dense, first_index, coefficients)
@@ -118,7 +121,11 @@ def compute(
     registers += [None if first_index is None else element_index(param, first_index), *coefficients]
 
     def apply(x: Instruction) -> Any:
-        return interpreter.on_torch(x.node, [registers[i] for i in x.args], param, dtype)
+        args = [registers[i] for i in x.args]
+        if isinstance(x.node.attr, Merged):
+            factor = x.node.attr.keyword(args.pop(1))
+            return getattr(torch, x.node.attr.function)(*args, **factor)
+        return interpreter.on_torch(x.node, args, param, dtype)
 
     execute(code, registers, apply)
     return [

@@ -101,7 +101,7 @@ class TensorRunner(NativeRunner):
         """For members with equal coefficients, which share one listing."""
         program, phase = self._program, self._program.update
         coefficients = [for_member(node, values[node], 0) for node in phase.coefficients]
-        code = listing(program, phase, coefficients, merge=False)
+        code = listing(program, phase, coefficients, merge=True)
         for member, row in operands.only_present(zip(self._batch.members, rows, strict=True)):
             first = member.indices() if phase.uses_index else None
             _write(row, compute(code, program.dtype, row, first, coefficients))

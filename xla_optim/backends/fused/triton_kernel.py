@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,7 +48,8 @@ class Launcher:
                 addresses = self._write_addresses(grads)
             else:
                 if self._last_grads is None or self._last_grads[0] != grads:
-                    self._last_grads = grads, self._write_addresses(grads)
+                    sent = torch.from_numpy(np.array(grads, dtype=np.int64))
+                    self._last_grads = grads, sent.to(self._device, non_blocking=True)
                 addresses = self._last_grads[1]
             scratch = self._tables.new_scratch(grads)
             for number in range(len(self._nest.loops)):

@@ -69,15 +69,34 @@ def measure(jobs, turns, *, are_running):
 
 
 def report(model, jobs):
-    plain = jobs[0]
-    for name, job in zip(CONTENDERS, jobs, strict=True):
+    plain, *_ = jobs.values()
+    for name, job in jobs.items():
         cells = [
             f"{job.median_ms(clock):.1f} | {plain.median_ms(clock) / job.median_ms(clock):.2f}x"
             for clock in ("cpu", "wall")
         ]
-        gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(job.turns, plain.turns, strict=True))
-        cells.append("" if job is plain else f"{gap:.1e}")
+        pairs = zip(job.turns, plain.turns, strict=True)
+        cells.append(
+            "" if job is plain else f"{max(abs(a['loss'] / b['loss'] - 1) for a, b in pairs):.3%}"
+        )
         print(f"| {model} | {name} | {' | '.join(cells)} |", flush=True)
+
+
+def compare(commands, models, turns):
+    """Prints a table, and returns each model's CPU times. Each command trains all the models."""
+    print("| model | command | CPU ms | ratio | wall ms | ratio | largest difference in loss |")
+    times = {}
+    with contextlib.ExitStack() as stack:
+        jobs = {name: Job(words, stack) for name, words in commands.items()}
+        for index, model in enumerate(models):
+            measure(list(jobs.values()), turns, are_running=index == 0)
+            report(model, jobs)
+            times[model] = [job.median_ms("cpu") for job in jobs.values()]
+            for job in jobs.values():
+                job.turns.clear()
+        for job in jobs.values():
+            job.process.communicate("\n")
+    return times
 
 
 def draw(times, path):
@@ -107,18 +126,8 @@ def main():
         parser.error("it takes at least one turn of two steps")
     sizes = {"layers": args.layers, "turns": WARM_UP_TURNS + args.turns, "steps": args.steps}
     script = [str(JOB), *args.models, *(f"--{name}={value}" for name, value in sizes.items())]
-    print("| model | command | CPU ms | ratio | wall ms | ratio | largest difference in loss |")
-    times = {}
-    with contextlib.ExitStack() as stack:
-        jobs = [Job([*prefix, *script], stack) for prefix in CONTENDERS.values()]
-        for index, model in enumerate(args.models):
-            measure(jobs, args.turns, are_running=index == 0)
-            report(model, jobs)
-            times[model] = [job.median_ms("cpu") for job in jobs]
-            for job in jobs:
-                job.turns.clear()
-        for job in jobs:
-            job.process.communicate("\n")
+    commands = {name: [*prefix, *script] for name, prefix in CONTENDERS.items()}
+    times = compare(commands, args.models, args.turns)
     if args.chart:
         draw(times, args.chart)
 

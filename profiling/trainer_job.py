@@ -26,7 +26,7 @@ def gpt2(layers):
     return transformers.GPT2LMHeadModel(config)
 
 
-def llama_with_lora(layers):
+def llama(layers):
     config = transformers.LlamaConfig(
         num_hidden_layers=layers,
         hidden_size=WIDTH,
@@ -35,8 +35,13 @@ def llama_with_lora(layers):
         attention_dropout=0.1,
         vocab_size=TOKENS,
     )
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1)
-    return peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
+    return transformers.LlamaForCausalLM(config)
+
+
+def llama_with_lora(layers):
+    return peft.get_peft_model(
+        llama(layers), peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1)
+    )
 
 
 MODELS = {"gpt2": gpt2, "llama-lora": llama_with_lora}
@@ -59,18 +64,21 @@ class Clock(transformers.TrainerCallback):
     def __init__(self):
         self.cpu, self.wall = [], []
 
-    def on_step_end(self, args, state, control, **_):
+    def on_step_end(self, *_, **__):
         self.cpu.append(time.thread_time())
         self.wall.append(time.perf_counter())
 
     def on_log(self, args, state, control, logs, **_):
         if "loss" in logs:
-            xm.wait_device_ops()  # Or this job would run on into the next one's turn.
-            cpu, wall = ([b - a for a, b in itertools.pairwise(x)] for x in (self.cpu, self.wall))
-            print("turn", json.dumps({"loss": logs["loss"], "cpu": cpu, "wall": wall}), flush=True)
-            self.cpu, self.wall = [], []
-            if not sys.stdin.readline():
-                sys.exit("stdin has closed")
+            self.end_turn(logs["loss"])
+
+    def end_turn(self, loss):
+        xm.wait_device_ops()  # Or this job would run on into the next one's turn.
+        cpu, wall = ([b - a for a, b in itertools.pairwise(x)] for x in (self.cpu, self.wall))
+        print("turn", json.dumps({"loss": loss, "cpu": cpu, "wall": wall}), flush=True)
+        self.cpu, self.wall = [], []
+        if not sys.stdin.readline():
+            sys.exit("stdin has closed")
 
 
 def train(name, args, folder):

@@ -49,6 +49,14 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def undoing_swaps(monkeypatch):
+    from support import swapping
+
+    with swapping.isolated(monkeypatch):
+        yield
+
+
 def pytest_addoption(parser):
     add = parser.addoption
     add("--no-skips", action="store_true", help="fail a test that skips, but for CUDA or libtpu")

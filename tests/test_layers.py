@@ -12,10 +12,10 @@ from support.training import run_python
 PACKAGE = Path(xla_optim.__file__).parent
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    "config source_files startup notices",
+    "config source_files imports patches",
     "build_cache",
     "compat shim",
-    "capturing orphans",
+    "capturing libraries",
     "ir",
     "ops rule",
     "transforms",
@@ -26,8 +26,7 @@ LAYERS = [
     "step",
     "optimizer",
     "optimizers",
-    "conversion combination clipping run_options",
-    "stand_in",
+    "conversion combination clipping",
     "swap",
     "__init__",
     "tools __main__",
@@ -69,13 +68,13 @@ def imported_names(source):
 def test_imports_run_one_way():
     edges = {(a[0], b[0]) for a, imported in import_graph().items() for b in imported}
     # The package exports `profile` and `watch` on first use, and Python itself runs sitecustomize.
-    entry_points = {("__init__", "tools"), ("startup", "__init__")}
+    entry_points = {("__init__", "tools"), ("swap", "__init__")}
     assert {(a, b) for a, b in edges if RANKS[b] > RANKS[a]} == entry_points
 
 
 def test_there_is_no_import_cycle():
     graph = import_graph()
-    assert ("capturing", "automatic") in graph[("swap",)]  # An import inside a function.
+    assert ("swap", "models") in graph[("swap", "activation")]  # An import inside a function.
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 

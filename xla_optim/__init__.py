@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from xla_optim import config, ops, run_options, shim
+from xla_optim import config, ops, shim
 from xla_optim.clipping import clip_grad_norm_
 from xla_optim.combination import combine
 from xla_optim.conversion import convert
@@ -29,7 +29,8 @@ from xla_optim.optimizers.sgd import SGD
 from xla_optim.optimizers.transformers_adafactor import TransformersAdafactor
 from xla_optim.rule import Hyper, NewState, Rule, State
 from xla_optim.shim import skip_meta_reference
-from xla_optim.swap import swap_optimizers
+from xla_optim.swap import forced
+from xla_optim.swap.activation import swap_optimizers
 
 if TYPE_CHECKING:
     from xla_optim.capturing.entry import capture
@@ -74,7 +75,7 @@ __all__ = [
 ]
 
 config.check_environment()
-run_options.parse([config.run_options()])
+forced.parse([config.run_options()])
 shim.apply_environment()
 if config.capture():  # A launcher's workers are not started by `xla-optim run`.
     swap_optimizers()

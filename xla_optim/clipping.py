@@ -1,7 +1,5 @@
-"""`clip_grad_norm_`, and what `xla-optim run` puts in place of torch's clipping functions."""
+"""`clip_grad_norm_`, and faster forms of torch's clipping functions, which take the original."""
 
-import functools
-import inspect
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -35,10 +33,10 @@ def clip_grad_norm_(
     that norm as it was before. DTensors take one collective for each mesh. Other gradients go to
     torch's own function.
     """
-    return _clip(_torchs_clip, parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+    return clip(_torchs_clip, parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
-def _clip(
+def clip(
     original: Callable[..., Tensor],
     parameters: Any,
     max_norm: float,
@@ -64,7 +62,7 @@ def _clip(
     return clipping.run(Task(order, None if limit == math.inf else "keep"), grads, limit)
 
 
-def _total_norm(
+def total_norm(
     original: Callable[..., Tensor],
     tensors: Any,
     norm_type: float = 2.0,
@@ -79,7 +77,7 @@ def _total_norm(
     return clipping.run(Task(float(norm_type), None), listed)
 
 
-def _clip_with_norm(
+def clip_with_norm(
     original: Callable[..., None],
     parameters: Any,
     max_norm: float,
@@ -117,23 +115,3 @@ def _can_trace(tensors: list[Tensor]) -> bool:
         and xla_runtime.is_functional(tensors[0])
         and not (xla_runtime.narrows_float32() or xla_runtime.is_eager())
     )
-
-
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "clip_grad_norm_": _clip,
-    # accelerate, and so the Trainer, calls the two halves.
-    "get_total_norm": _total_norm,
-    "clip_grads_with_norm_": _clip_with_norm,
-}
-
-
-def swap_clipping() -> None:
-    """Replaces torch's functions. Importing torch_xla undoes that, so call it again then."""
-    for name, replacement in _REPLACEMENTS.items():
-        original: Any = getattr(torch.nn.utils, name, None)  # torch 2.5 lacks the halves.
-        home = getattr(inspect.unwrap(original), "__module__", "")
-        if home.startswith(("torch.", "torch_xla.")) and not isinstance(
-            original, functools.partial
-        ):
-            swapped = functools.partial(replacement, original)
-            setattr(torch.nn.utils, name, functools.update_wrapper(swapped, original))

@@ -1,70 +1,80 @@
-"""Turns a torch.optim instance into ours."""
+"""Turns another library's optimizer into ours."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from xla_optim import optimizers
+from xla_optim import optimizers, options
 from xla_optim.compat import step_hooks
 from xla_optim.compat.tensors import is_xla
+from xla_optim.libraries import table
+from xla_optim.libraries.habits import Habits
 from xla_optim.optimizer import Optimizer
 from xla_optim.step.family import Family
-
-_OTHER_LIBRARIES = {
-    "transformers.optimization.Adafactor": "TransformersAdafactor",
-    "torch_xla.amp.syncfree.adam.Adam": "Adam",
-    "torch_xla.amp.syncfree.adamw.AdamW": "AdamW",
-    "torch_xla.amp.syncfree.sgd.SGD": "SGD",
-    "schedulefree.adamw_schedulefree.AdamWScheduleFree": "AdamWScheduleFree",
-    "prodigyopt.prodigy.Prodigy": "Prodigy",
-}
-_NOT_OFFERED = {
-    "LBFGS": "its line search and stopping tests read values back and loop on them",
-    "SparseAdam": "it needs sparse gradients, which XLA does not have",
-}
-
-
-def equivalent(kind: type) -> Callable[..., Optimizer] | None:
-    """Our class that computes the same as `kind`, which a subclass or a namesake may not."""
-    if getattr(torch.optim, kind.__name__, None) is kind:
-        return optimizers.BY_NAME.get(kind.__name__)
-    return optimizers.BY_NAME.get(
-        _OTHER_LIBRARIES.get(f"{kind.__module__}.{kind.__qualname__}", "")
-    )
 
 
 def convert(optimizer: torch.optim.Optimizer) -> Optimizer:
     """Our equivalent of `optimizer`. The two share their groups, their state and their step hooks,
     so a scheduler that was built on the original keeps acting.
     """
-    kind: type = vars(type(optimizer)).get("_xla_optim_mirrors") or type(optimizer)
-    if isinstance(optimizer, Optimizer) and kind is type(optimizer):
+    match = prepare(optimizer)
+    if match is None:
+        assert isinstance(optimizer, Optimizer)
         return optimizer
-    ours = equivalent(kind)
-    if ours is None and getattr(torch.optim, kind.__name__, None) is kind:
-        reason = _NOT_OFFERED.get(kind.__name__, "xla_optim has no equivalent")
-        raise TypeError(f"Cannot convert {kind.__name__}: {reason}")
-    if ours is None:
-        raise TypeError(
-            f"Cannot convert {kind.__module__}.{kind.__qualname__}: only torch.optim's own "
-            "classes, torch_xla's syncfree ones, transformers' Adafactor, schedulefree's "
-            "AdamWScheduleFree and prodigyopt's Prodigy are known. "
-            "A subclass or another optimizer may compute something else."
-        )
-    if isinstance(optimizer, Optimizer):
-        optimizer._xla_optim_disclose()
+    ours = optimizers.BY_NAME[match.ours]
     accepted = inspect.signature(ours).parameters
-    defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-    converted: Optimizer = ours([dict(group) for group in optimizer.param_groups], **defaults)
-    converted.load_state_dict(tree_map_only(torch.Tensor, _copy, optimizer.state_dict()))
+    given = optimizer.defaults | dict(match.habits.options if match.habits else {})
+    defaults = {key: value for key, value in given.items() if key in accepted}
+    groups = [dict(group) for group in optimizer.param_groups]
+    saved = optimizer.state_dict()
+    state = {key: table.translated(x) or x for key, x in saved["state"].items()}
+    saved["state"] = tree_map_only(torch.Tensor, _copy, state)
+    if match.habits and not isinstance(optimizer, Optimizer):
+        for index, pair in enumerate(zip(groups, saved["param_groups"], strict=True)):
+            for group in pair:
+                group.update(implied_options(match.habits, optimizer, index))
+    converted: Optimizer = ours(groups, **defaults)
+    converted.load_state_dict(saved)
     for group, original in zip(converted.param_groups, optimizer.param_groups, strict=True):
         original.update({key: x for key, x in group.items() if key not in original})
     converted.param_groups = optimizer.param_groups
     step_hooks.share(optimizer, converted)
     Family([converted, optimizer])
     return converted
+
+
+@functools.singledispatch
+def prepare(optimizer: torch.optim.Optimizer) -> table.Match | None:
+    """The entry to convert it by, or None if it is ours already. Raises if there is neither."""
+    if isinstance(optimizer, Optimizer):
+        return None
+    kind = type(optimizer)
+    if reason := table.NOT_OFFERED.get(kind.__module__):
+        raise TypeError(f"Cannot convert {kind.__name__}: {reason}")
+    if (match := table.match_of(kind)) is None:
+        known = ", ".join(dict.fromkeys(match.module for match in table.MATCHES))
+        raise TypeError(
+            f"Cannot convert {kind.__module__}.{kind.__qualname__}: only certain classes of "
+            f"{known} are known. A subclass or another optimizer may compute something else."
+        )
+    if why := match.obstacle() or (match.habits and match.habits.obstacle(optimizer)):
+        raise TypeError(f"Cannot convert {match.title}, {why}")
+    return match
+
+
+def implied_options(habits: Habits, optimizer: Any, index: int) -> dict[str, Any]:
+    """The options that make ours treat this group as its library would."""
+    params = optimizer.param_groups[index]["params"]
+    bits = [habits.state_bits(optimizer, index, place, x) for place, x in enumerate(params)]
+    wide = [i for i, x in enumerate(params) if bits[i] != 8 or x.dtype is torch.float64]
+    if len(wide) < len(params):
+        return {**habits.options, "state_bits": 8, options.FLOAT_STATE: tuple(wide)}
+    if 32 in bits and any(param.itemsize == 2 for param in params):
+        return {**habits.options, "state_dtype": torch.float32}
+    return dict(habits.options)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Generic, NamedTuple, SupportsIndex, TypeAlias,
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from xla_optim import arguments, config, options
 from xla_optim.backends.eager.tensor import Work, finish
@@ -81,8 +80,6 @@ class Optimizer(torch.optim.Optimizer):
     profile_hook_step: Any = staticmethod(step_hooks.with_hooks)
     _xla_optim_stepper: Stepper
     _xla_optim_transforms: ClassVar[tuple[type[Transform], ...]] = TRANSFORMS
-    # Another library's class, which this one subclasses only so that `isinstance` holds.
-    _xla_optim_mirrors: ClassVar[type | None] = None
 
     def __init__(self, params: Params, defaults: Mapping[str, Any], **keywords: Any) -> None:
         rule = _rule_of(self)
@@ -266,14 +263,11 @@ class Optimizer(torch.optim.Optimizer):
         counts.bring_home(self.state)
 
     def _xla_optim_read(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The groups as a step takes them. A subclass may show others, and override these three."""
+        """The groups as a step takes them. A subclass may show others, and override these two."""
         return groups
 
     def _xla_optim_read_defaults(self) -> dict[str, Any]:
         return self.defaults
-
-    def _xla_optim_disclose(self) -> None:
-        """Makes `param_groups` hold all that a step takes, before another optimizer shares them."""
 
     @_assignable_property
     def _step_supports_amp_scaling(self) -> bool:
@@ -298,8 +292,7 @@ def init_state(optimizer: Optimizer, wanted: Callable[[Tensor], bool]) -> None:
 def _past_torchs_class(optimizer: Optimizer) -> Any:
     """`super()`, but skipping torch's class for this rule, whose constructor differs."""
     bases = type(optimizer).__mro__[: type(optimizer).__mro__.index(torch.optim.Optimizer)]
-    known = (Optimizer, optimizer._xla_optim_mirrors)
-    skipped = [x for x in bases if x in known or x.__module__.startswith("torch.optim")]
+    skipped = [x for x in bases if x is Optimizer or x.__module__.startswith("torch.optim")]
     return super(skipped[-1], optimizer)
 
 
@@ -350,7 +343,7 @@ def _export(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         for param, key in zip(group["params"], saved["params"], strict=True):
             if key in state:
                 state[key] = checkpoint.for_saving(recipe.rule, state[key], param)
-    stepper.shared.save(groups_of(optimizer), saved_groups)
+    stepper.shared.save(groups_of(optimizer), saved_groups, [x.rule for x in recipes])
     group_scalars.as_numbers(recipes, saved_groups)
 
 
@@ -372,13 +365,12 @@ def _split_off_names(group: Any, existing: list[dict[str, Any]]) -> dict[str, An
     return {"param_names": names} if names else {}
 
 
-# `torch.compiler.disable` would import dynamo now. This waits until the first call.
-@functools.partial(_disable_dynamo, recursive=True)
+@step_hooks.outside_dynamo
 def _plan_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> list[Work]:
     return _update(optimizer, found_inf, compiling=True)
 
 
-@functools.partial(_disable_dynamo, recursive=False)
+@functools.partial(step_hooks.outside_dynamo, recursive=False)
 def _step_under_compile(optimizer: Optimizer, found_inf: Tensor | None) -> None:
     """Dynamo skips this frame, and compiles `finish` as a frame of its own."""
     if works := _plan_under_compile(optimizer, found_inf):

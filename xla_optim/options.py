@@ -29,6 +29,9 @@ OPT_IN = tuple(name for kind in TRANSFORMS if kind.opt_in for name in kind.defau
 WHOLE_OPTIMIZER = tuple(
     name for kind in TRANSFORMS if kind.whole_optimizer for name in kind.defaults
 )
+# In a group with `state_bits`, the places of the parameters whose state stays in float32. It comes
+# from the habits of another library's optimizer.
+FLOAT_STATE = "float_state"
 _PLAIN = (float, int, bool, type(None))
 
 

@@ -71,6 +71,12 @@ class Rule:
     flat_in_checkpoints: ClassVar[tuple[str, ...]] = ()
     """Tensors that another library keeps flattened. State dicts have them so, unless sharded."""
 
+    repaired_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys of a group or of a parameter's state that `repair_group` adds to some checkpoints."""
+
+    start_markers: ClassVar[tuple[str, ...]] = ()
+    """Counts that only mark the first step, so that a CUDA graph need not advance them."""
+
     divides_by_state: ClassVar[bool] = True
     """Whether state that underflows to zero gives a huge step, so that float16 is refused."""
 

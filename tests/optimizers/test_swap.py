@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import xla_optim
-from xla_optim import clipping, config, notices, run_options, stand_in, swap
+from xla_optim.swap import constructors, forced, stand_in
 from xla_optim.tools.cli import main
 
 from support import cases
@@ -32,18 +32,8 @@ SCRIPTS_OWN = {"max_grad_norm": 1e-3, "rounding": "up", "ema_decay": 0.5, "skipp
 
 
 @pytest.fixture(autouse=True)
-def swapped(monkeypatch):
-    monkeypatch.setenv(config.SHIM_SWITCH, "0")
-    monkeypatch.setenv("PYTHONPATH", "")
-    monkeypatch.setattr(swap, "after_import", lambda *_: None)
-    monkeypatch.setenv("XLA_OPTIM_OPTIONS", "")
-    for name in filter(vars(torch.nn.utils).__contains__, clipping._REPLACEMENTS):
-        monkeypatch.setattr(torch.nn.utils, name, getattr(torch.nn.utils, name))
-    notices.notify_once.cache_clear()
+def swapped(undoing_swaps):
     xla_optim.swap_optimizers()
-    yield
-    swap._stand_ins.clear()
-    run_options.forced.clear()
 
 
 @cases.over(cases.IN_TORCH)
@@ -64,7 +54,7 @@ def test_it_trains_as_torch_and_its_checkpoints_load_without_us(case, capsys):
     assert b"xla_optim" not in pickled
     assert isinstance(pickle.loads(pickled), xla_optim.Optimizer)
 
-    swap._stand_ins.clear()
+    constructors.swapped.clear()
     expected, unpickled, loaded = train(build(), 5), pickle.loads(pickled), train(build(), 3)
     loaded.load_state_dict(saved)
     assert type(expected) is type(unpickled) is kind
@@ -77,7 +67,7 @@ def test_it_trains_as_torch_and_its_checkpoints_load_without_us(case, capsys):
 def test_a_pickle_from_xla_has_its_packed_state():
     ours, file = train(torch.optim.Adam(make_params(cases.SHAPES, "xla")), 2), io.BytesIO()
     pickle.dump(ours, file)
-    swap._stand_ins.clear()
+    constructors.swapped.clear()
     theirs = pickle.loads(file.getvalue())
     sync()
     assert type(theirs) is torch.optim.Adam
@@ -173,7 +163,7 @@ def test_slices_are_refused_unless_asked_for_or_the_script_takes_them():
     with pytest.raises(ValueError, match=r"SPMD.*per_shard=True"):
         run(xla_optim.Adafactor)
     results = [run(xla_optim.Adafactor, per_shard=True), run(torch.optim.Adafactor)]
-    swap._stand_ins.clear()
+    constructors.swapped.clear()
     torch.testing.assert_close(results, [run(torch.optim.Adafactor)] * 2)
 
 
@@ -190,7 +180,7 @@ def test_a_swapped_step_works_under_torch_compile():
     ours = torch.optim.Adam(make_params([(3,)]))
     give_grads(params_of(ours), 0)
     torch.compile(lambda: ours.step(), backend="eager")()
-    swap._stand_ins.clear()
+    constructors.swapped.clear()
     assert_same(ours, train(torch.optim.Adam(make_params([(3,)])), 1))
 
 
@@ -210,8 +200,9 @@ def test_syncfree_optimizers_are_swapped(name, options):
             sync()
         return optimizer, [param.detach().cpu() for param in params]
 
+    constructors.swapped.clear()
     expected = run()[1]
-    swap._swap_syncfree(syncfree)
+    xla_optim.swap_optimizers()
     optimizer, actual = run()
     assert isinstance(optimizer, getattr(xla_optim, name))
     assert isinstance(optimizer, getattr(syncfree, name))
@@ -228,9 +219,9 @@ def test_options_apply_unseen_by_the_script_and_survive_loading():
     ours = train(torch.optim.AdamW(params, lr=0.01), 2)
     ours.load_state_dict(copy.deepcopy(ours.state_dict()))
     train(ours, 1, start=2)
-    assert ours.param_groups[0].keys().isdisjoint(run_options.forced)
-    swap._stand_ins.clear()
-    run_options.forced.clear()
+    assert ours.param_groups[0].keys().isdisjoint(forced.OPTIONS)
+    constructors.swapped.clear()
+    forced.OPTIONS.clear()
     reference = torch.optim.AdamW(expected, lr=0.01)
     for step in range(3):
         give_grads(expected, step, via=torch.bfloat16)
@@ -346,8 +337,9 @@ def test_16_bit_weights_learn_unless_the_option_says_nearest():
 
 def test_prodigy_shows_python_numbers(device):
     prodigyopt = pytest.importorskip("prodigyopt")
+    constructors.swapped.clear()
     theirs = train(prodigyopt.Prodigy(make_params([(9,)])), 4).param_groups[0]
-    swap._swap(prodigyopt.Prodigy)
+    xla_optim.swap_optimizers()
     given = {"params": make_params([(9,)], device)}
     ours = train(prodigyopt.Prodigy([given]), 2)
     assert isinstance(ours, xla_optim.Prodigy)
@@ -371,7 +363,7 @@ def test_prodigy_shows_python_numbers(device):
 )
 def test_prodigy_is_left_alone_where_fsdp_may_run(backend, is_kept, monkeypatch):
     prodigyopt = pytest.importorskip("prodigyopt")
-    swap._swap(prodigyopt.Prodigy)
+    xla_optim.swap_optimizers()
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_backend", lambda: backend)
     assert (type(prodigyopt.Prodigy(make_params([(3,)]))) is prodigyopt.Prodigy) == is_kept

@@ -205,7 +205,7 @@ def test_a_syncfree_optimizer_is_told_to_run():
 
 
 def test_under_run_an_optimizer_that_was_kept_is_not_told_to_run(monkeypatch):
-    monkeypatch.setattr("xla_optim.swap.is_active", lambda: True)
+    monkeypatch.setattr("xla_optim.swap.constructors.is_active", lambda: True)
     assert "xla-optim run" not in remedies.for_optimizer(torch.optim.Adam)
 
 

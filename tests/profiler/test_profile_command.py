@@ -122,12 +122,7 @@ def test_script_that_ends_badly_keeps_its_report_and_code(command, ending, expec
 
 
 @pytest.mark.xla
-def test_a_healthy_run_that_saves_checkpoints_passes_with_our_optimizers(command, monkeypatch):
-    monkeypatch.setenv("TORCH_DISABLE_FUNCTIONALIZATION_META_REF", "0")
-    monkeypatch.setenv("PYTHONPATH", "")
-    monkeypatch.setattr("xla_optim.swap._stand_ins", {})
-    monkeypatch.setattr("xla_optim.swap.after_import", lambda *_: None)
-    monkeypatch.setattr("xla_optim.swap.swap_clipping", lambda: None)  # It would outlast the test.
+def test_a_healthy_run_that_saves_checkpoints_passes_with_our_optimizers(command, undoing_swaps):
     saving = "step > 2 and torch.save(optimizer.state_dict(), 'saved.pt')"
     source = SCRIPT.format(line_11=saving).replace("ones(5)", "ones(977)")
     source = source.replace(

@@ -99,7 +99,7 @@ TENSOR_QUESTIONS = _words(
 # Methods that torch spells without an ATen op of their name.
 TENSOR_METHODS = _words(
     "float double half bfloat16 long int bool byte type new_tensor __getitem__ __setitem__"
-    " __eq__ __ne__ __abs__"
+    " __eq__ __ne__ __abs__ requires_grad_"
 )
 # Functions that Dynamo answers from what it guards. The math module's are allowed too.
 QUESTIONS = {

@@ -53,14 +53,17 @@ class CapturedCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        is_lazy = not torch.compiler.is_compiling() and _is_tracing_lazily()
-        if is_lazy and _can_record() and _uses_xla(module, args, kwargs):
+        if not torch.compiler.is_compiling() and can_capture() and _uses_xla(module, args, kwargs):
             return self._compiled(module, *args, **kwargs)
         return getattr(module, modules.UNCOMPILED_CALL)(*args, **kwargs)
 
     def __reduce__(self) -> Any:
         """Copies and pickles are not captured, even of a module with its own `__getstate__`."""
         return type(None), ()
+
+
+def can_capture() -> bool:
+    return _is_tracing_lazily() and _can_record()
 
 
 def _uses_xla(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

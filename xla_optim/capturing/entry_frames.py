@@ -1,5 +1,6 @@
 """The frames that Dynamo starts from, for a module and for a checkpointed block."""
 
+import functools
 import types
 import weakref
 from collections.abc import Callable
@@ -19,6 +20,18 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def call_block(first: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The block's module comes first, because variants are counted by a frame's first argument."""
     return function(first, *args, **kwargs)
+
+
+def call_checkpoint(
+    first: Any,
+    function: Callable[..., Any],
+    leading: tuple[Any, ...],
+    keywords: dict[str, Any],
+    checkpoint: Callable[..., Any],
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+) -> Any:
+    return checkpoint(functools.partial(function, first, *leading, **keywords), *args, **options)
 
 
 def call_object(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

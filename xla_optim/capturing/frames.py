@@ -34,6 +34,7 @@ _REASONS = {
     Cause.READ: Reason.READ,
     Cause.NOT_ALLOWED: Reason.NOT_ALLOWED,
     Cause.IMPURE_FUNCTION: Reason.IMPURE_FUNCTION,
+    Cause.IMPURE_BLOCK: Reason.IMPURE_BLOCK,
 }
 
 

@@ -42,6 +42,10 @@ class Reason(enum.Enum):
         "Pass it only tensors and constants, use no other state, and keep tensors with "
         "save_for_backward.",
     )
+    IMPURE_BLOCK = (
+        "its checkpointed block is not known to be pure ({})",
+        "Move that out of the block, or do not checkpoint this one.",
+    )
     KEEPS_CHANGING = (
         "a Python value that it reads keeps changing (last seen: {})",
         "Count and append outside the captured call, and keep changing numbers in tensors.",

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from xla_optim.capturing import obstacles, screening
+from xla_optim.capturing import obstacles, screening, subgraphs
 from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reason, Reporter
 from xla_optim.capturing.recording import Recording
@@ -55,6 +55,7 @@ class _Piece:
 
     def __init__(self, graph: fx.GraphModule, report: Reporter) -> None:
         self._graph, self._report = graph, report
+        self._folded = subgraphs.with_checkpoints(graph)
         self._variants: dict[object, _Run] = {}
         # Some ops give integers that are narrower on the device than their dtype says.
         examples = (dynamo.example_of(x) for x in graph.graph.nodes if x.op == "placeholder")
@@ -74,7 +75,7 @@ class _Piece:
         try:
             unrecordable = screening.find_by_trial(self._graph, inputs)
             if not unrecordable:
-                return functools.partial(replay, Recording(self._graph, inputs, self._report))
+                return functools.partial(replay, Recording(self._folded, inputs, self._report))
         except Exception as error:
             return functools.partial(self._as_usual, obstacles.of_error(error))
         for obstacle in filter(None, unrecordable.values()):
@@ -82,7 +83,7 @@ class _Piece:
         return _split(self._graph, unrecordable, self._report)
 
     def _as_usual(self, obstacle: Obstacle, *inputs: Tensor) -> Sequence[Any]:
-        results: Sequence[Any] = self._graph.forward(*inputs)  # The user's own error comes first.
+        results: Sequence[Any] = self._folded.forward(*inputs)  # The user's own error comes first.
         self._report(obstacle.at(screening.operations(self._graph)[0]))
         return results
 
@@ -111,7 +112,7 @@ def _split(graph: fx.GraphModule, unrecordable: Collection[fx.Node], report: Rep
 
     stages = []
     for is_usual, group in groups:
-        part, inputs, outputs = _extract(graph, group, constants)
+        part, inputs, outputs = subgraphs.extract(graph, group, constants)
         run = part.forward if is_usual or not inputs else _Piece(part, report).run
         stages.append(_Stage(run, inputs, outputs))
     arguments = [node for node in nodes if node.op == "placeholder"]
@@ -124,26 +125,3 @@ def _split(graph: fx.GraphModule, unrecordable: Collection[fx.Node], report: Rep
         return tuple(values[x] if isinstance(x, fx.Node) else x for x in results)
 
     return run_stages
-
-
-def _extract(
-    graph: fx.GraphModule, nodes: list[fx.Node], constants: set[fx.Node]
-) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
-    """A graph of these operations, with the nodes of `graph` that it takes and that it gives."""
-    part, members = fx.Graph(), set(nodes)
-    used = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in members)
-    inputs = [node for node in used if node not in constants]
-    copies = {node: part.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
-    for node, placeholder in copies.items():
-        placeholder.meta = node.meta
-
-    def copy_of(node: fx.Node) -> fx.Node:
-        if node not in copies:
-            copies[node] = part.node_copy(node, copy_of)
-        return copies[node]
-
-    for node in nodes:
-        copy_of(node)
-    outputs = [node for node in nodes if not members.issuperset(node.users)]
-    part.output(tuple(copies[node] for node in outputs))
-    return fx.GraphModule(graph, part), inputs, outputs

@@ -19,13 +19,15 @@ from xla_optim.capturing.dependencies import members
 from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reason, Refused, Reporter
 from xla_optim.capturing.tracing import Lowered, TensorSpec, Trace
-from xla_optim.compat import autograd, xla_random, xla_runtime, xla_writes
+from xla_optim.compat import autograd, recomputation, xla_random, xla_runtime, xla_writes
 from xla_optim.compat.tensors import is_plain, is_xla, storage_id
 
 
 class _Backward(NamedTuple):
     node: Lowered
     places: list[int]  # The inputs whose gradients it gives.
+    # For each seed that it takes to run a checkpointed block again, the draws before that block.
+    seed_offsets: list[int | None]  # None for one that it does not read.
 
 
 class Recording:
@@ -62,6 +64,7 @@ class Recording:
         inputs: Sequence[Tensor | None],
         activations: Sequence[Tensor | None],
         cotangents: dict[int, Tensor],
+        first_seed: int,
     ) -> dict[int, Tensor] | Obstacle:
         """The gradients of the inputs, by their places. Only saved inputs need be given."""
         given = tuple(sorted(cotangents))
@@ -77,13 +80,21 @@ class Recording:
                 self._backwards[key] = obstacles.of_error(error)
         if isinstance(backward := self._backwards[key], Obstacle):
             return backward
-        grads = map(xla_writes.wrap, backward.node([*inputs, *activations, *values]))
+        seeds = self._seeds(backward.seed_offsets, first_seed)
+        grads = map(xla_writes.wrap, backward.node([*inputs, *activations, *values, *seeds]))
         return dict(zip(backward.places, grads, strict=True))
+
+    def _seeds(self, offsets: list[int | None], first_seed: int) -> list[Tensor | None]:
+        seeds = [xla_random.after_draws(first_seed, x) for x in offsets if x is not None]
+        on_host = list(map(xla_random.as_tensor, seeds))
+        uploaded = iter(xla_runtime.upload_bare(on_host, self.device) if seeds else ())
+        return [None if offset is None else next(uploaded) for offset in offsets]
 
     def retrace(
         self,
         inputs: Sequence[Tensor],
         activations: Sequence[Tensor],
+        first_seed: int,
         call: Callable[..., Sequence[Tensor]] = lambda graph, inputs: graph.forward(*inputs),
     ) -> Sequence[Tensor]:
         """Traces forward again to get an autograd graph, which saves the given activations."""
@@ -98,6 +109,7 @@ class Recording:
             self.modes.applied(),
             saved_tensors_hooks(choose, lambda tensor: tensor),
         ):
+            xla_random.move_to(self.device, first_seed)
             return call(self.graph, inputs)
 
     def _trace_both_passes(self, examples: Sequence[Tensor], trace: Trace) -> None:
@@ -136,7 +148,7 @@ class Recording:
         versions = list(map(autograd.version, inputs))
         with torch.no_grad():
             roots, tensors = [results[i] for i in given], [*sources, *stand_ins, *cotangents]
-            backward = self._lower_backward(trace, roots, leaves, tensors, seed)
+            backward = self._lower_backward(trace, roots, leaves, tensors, first_seed, seed)
             self._backwards[given, Modes.current()] = backward
         if versions != list(map(autograd.version, inputs)):
             raise Refused(Reason.UNACCOUNTED, "changes an input in the backward pass")
@@ -178,16 +190,16 @@ class Recording:
         tensors = trace.placeholders([*self.forms, *self.activation_forms, *cotangents], examples)
         leaves, inputs = screening.trial_copies(tensors[: len(self.forms)], self.forms)
         trace.watch([leaves, inputs])
-        seeds = []
+        seeds, first_seed = [], xla_random.running_seed(self.device)
 
         def call(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> list[Tensor]:
             seeds.append(xla_random.seed_tensor(self.device))
             return trace.call(graph, inputs)
 
-        results = self.retrace(inputs, tensors[len(inputs) : -len(given)], call)
+        results = self.retrace(inputs, tensors[len(inputs) : -len(given)], first_seed, call)
         with modes.reproduced():
             roots = [results[i] for i in given]
-            backward = self._lower_backward(trace, roots, leaves, tensors, *seeds)
+            backward = self._lower_backward(trace, roots, leaves, tensors, first_seed, *seeds)
         self._check_operands(backward)
         return backward
 
@@ -197,18 +209,24 @@ class Recording:
         roots: list[Tensor],
         leaves: Sequence[Tensor],
         tensors: list[Tensor],
+        first_seed: int,
         forward_seed: Tensor,
     ) -> _Backward:
         """`tensors` are the placeholders of the inputs, the activations and the cotangents."""
         wanted = [leaves[i] for i in self.differentiable]
-        with xla_random.fork_rng(self.device):
+        with xla_random.fork_rng(self.device), recomputation.noting_seeds() as of_blocks:
             seeds = [forward_seed, xla_random.seed_tensor(self.device)]
             grads = torch.autograd.grad(roots, wanted, tensors[-len(roots) :], allow_unused=True)
         found = {i: x for i, x in zip(self.differentiable, grads, strict=True) if x is not None}
-        node = trace.lower(list(found.values()), [*tensors, *seeds])
-        if max(node.operands) >= len(tensors):
+        given = [*tensors, *(tensor for _, tensor in of_blocks)]
+        node = trace.lower(list(found.values()), [*given, *seeds])
+        if max(node.operands) >= len(given):
             raise Refused(Reason.UNACCOUNTED, "needs the random seed in the backward pass")
-        return _Backward(node, list(found))
+        offsets = [
+            xla_random.draws_between(first_seed, seed) if place in node.operands else None
+            for place, (seed, _) in enumerate(of_blocks, len(tensors))
+        ]
+        return _Backward(node, list(found), offsets)
 
     def _check_operands(self, backward: _Backward) -> None:
         """A call keeps only the inputs that autograd saves, since only those may not change."""

@@ -31,7 +31,7 @@ def replay(recording: Recording, *inputs: Tensor) -> Sequence[Any]:
         if any(storages[storage_id(inputs[i])] > 1 for i in recording.written):
             recording.report(Obstacle(Reason.SHARED_INPUTS))
             return recording.graph.forward(*inputs)  # type: ignore[no-any-return]
-    device, seed = recording.device, None
+    device, first_seed, seed = recording.device, 0, None
     if recording.draws:
         first_seed, seed = xla_random.running_seed(device), xla_random.seed_tensor(device)
         xla_random.move_to(device, xla_random.after_draws(first_seed, recording.draws))
@@ -42,7 +42,7 @@ def replay(recording: Recording, *inputs: Tensor) -> Sequence[Any]:
     if recording.written:
         _write_back(recording, inputs, outputs[count:first_activation])
     if recording.reaches:
-        ForwardPass(recording, inputs, outputs[first_activation:]).connect(inputs, results)
+        ForwardPass(recording, first_seed, outputs[first_activation:]).connect(inputs, results)
     return results
 
 
@@ -76,9 +76,9 @@ class ForwardPass:
     """What the backward pass needs of one call. It refers to no node, so it closes no cycle."""
 
     def __init__(
-        self, recording: Recording, inputs: Sequence[Tensor], activations: Sequence[Tensor | None]
+        self, recording: Recording, first_seed: int, activations: Sequence[Tensor | None]
     ) -> None:
-        self.recording, self.activations = recording, activations
+        self.recording, self.first_seed, self.activations = recording, first_seed, activations
         recording.wiring = recording.wiring or _wire(recording)
         self.wiring: _Wiring = recording.wiring
         self._viewed: list[tuple[int, Tensor]] = []  # Storages and bare tensors, at forward time.
@@ -224,7 +224,9 @@ class _BackwardPass:
         if self._cotangents:
             cotangents, self._cotangents = self._cotangents, {}
             inputs, activations = self._forward.saved_inputs(), self._forward.saved_activations()
-            grads = self._recording.backward(inputs, activations, cotangents)
+            grads = self._recording.backward(
+                inputs, activations, cotangents, self._forward.first_seed
+            )
             if isinstance(grads, Obstacle):
                 self._recording.report(grads)
                 self.add(self._trace_all_gradients(cotangents))
@@ -287,11 +289,11 @@ class _BackwardPass:
             )
             if tokens is None:
                 roots, inputs = screening.trial_copies(roots, recording.forms)
-                return roots, recording.retrace(inputs, activations)
+                return roots, recording.retrace(inputs, activations, forward.first_seed)
             with torch.enable_grad():
                 for group, places in enumerate(forward.wiring.groups):
                     _rejoin((forward, group, [roots[place] for place in places]), tokens[group])
-            return roots, recording.retrace(roots, activations)
+            return roots, recording.retrace(roots, activations, forward.first_seed)
 
 
 class _Inputs(torch.autograd.Function):

@@ -74,7 +74,11 @@ def find_by_inspection(graph: fx.GraphModule) -> Unrecordable:
             unrecordable[node] = Obstacle(Reason.OFF_DEVICE).at(node)
         elif xla_graphs.is_custom_op(node.target):
             unrecordable[node] = Obstacle(Reason.CUSTOM_OP).at(node) if on_xla else None
-        elif (tensors and not on_xla) or xla_graphs.marks_tensor(node.target):
+        elif (
+            (tensors and not on_xla)
+            or xla_graphs.marks_tensor(node.target)
+            or node.target == "requires_grad_"
+        ):
             unrecordable[node] = None
     return unrecordable
 

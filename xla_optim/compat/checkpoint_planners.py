@@ -6,17 +6,23 @@ They are mended where they are, so that scripts and checkpoint managers need no 
 import dataclasses
 import functools
 import operator
-import sys
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from xla_optim import patches
 from xla_optim.compat import spmd, spmd_uploads
 from xla_optim.compat.tensors import is_xla
+from xla_optim.imports import after_import
+from xla_optim.patches import Patch
 
-_SCHEDULE_FREE_COUNTERS = {"k", "weight_sum", "lr_max", "scheduled_lr"}
+_TORCHS = "torch.distributed.checkpoint.default_planner"
+_TORCH_XLAS = "torch_xla.experimental.distributed_checkpoint"
+
+# The `repaired_keys` of the rules whose optimizers have made a state dict.
+repaired_keys: set[str] = set()
 
 
 @functools.cache
@@ -25,11 +31,11 @@ def save_repeated_shards() -> None:
 
     torch_xla takes a repeated shard for another host's, and drops every copy of it.
     """
-    if not torch.distributed.is_available():
-        return
-    from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
+    after_import(_TORCH_XLAS, lambda module: _mend_saving(module.SPMDSavePlanner))
 
-    original = SPMDSavePlanner.create_local_plan
+
+def _mend_saving(planner: Any) -> None:
+    original = planner.create_local_plan
 
     @functools.wraps(original)
     def create_local_plan(self: Any) -> Any:
@@ -37,7 +43,7 @@ def save_repeated_shards() -> None:
         once = {item.index: item for item in plan.items}  # Equal by name and offset.
         return dataclasses.replace(plan, items=list(once.values()))
 
-    SPMDSavePlanner.create_local_plan = create_local_plan
+    patches.apply(Patch.SAVE_PLANNER, planner, "create_local_plan", create_local_plan)
 
 
 class Names(NamedTuple):
@@ -57,17 +63,11 @@ def load_whole(names: Names, *, under_spmd: bool) -> None:
     A planner loads only the keys that a state dict already has, and refuses a checkpoint that lacks
     one. Always listing ours would shut out the checkpoints of torch.optim and of earlier releases.
     """
-    if not torch.distributed.is_available():
-        return
-    planner: Any
-    if under_spmd:
-        from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner
+    home, name = (_TORCH_XLAS, "SPMDLoadPlanner") if under_spmd else (_TORCHS, "DefaultLoadPlanner")
+    after_import(home, lambda module: _mend_loading(getattr(module, name), names, under_spmd))
 
-        planner = SPMDLoadPlanner
-    else:
-        from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-        planner = DefaultLoadPlanner
+def _mend_loading(planner: Any, names: Names, under_spmd: bool) -> None:
     original = planner.set_up_planner
 
     @functools.wraps(original)
@@ -83,16 +83,15 @@ def load_whole(names: Names, *, under_spmd: bool) -> None:
             _check_flat_keys({*flat, *getattr(self, "sharded_state_dict", ())}, metadata, names)
             _leave_out_optional(flat, metadata.state_dict_metadata, names)
 
-    planner.set_up_planner = set_up_planner
-
-
-def allow_flat_checkpoints_without(entry: str) -> None:
-    """`set_optimizer_state_dict` wants every live entry from a flattened state dict."""
-    if module := sys.modules.get("torch.distributed.checkpoint.state_dict"):
-        _default_to_zero(module, entry)
+    patches.apply(Patch.LOAD_PLANNERS, planner, "set_up_planner", set_up_planner)
 
 
 @functools.cache
+def allow_flat_checkpoints_without(entry: str) -> None:
+    """`set_optimizer_state_dict` wants every live entry from a flattened state dict."""
+    after_import("torch.distributed.checkpoint.state_dict", lambda x: _default_to_zero(x, entry))
+
+
 def _default_to_zero(module: Any, entry: str) -> None:
     original = module._unflatten_optim_state_dict
 
@@ -102,9 +101,13 @@ def _default_to_zero(module: Any, entry: str) -> None:
                 raise KeyError(key)
             return 0
 
-    module._unflatten_optim_state_dict = lambda optimizer, flat, *rest: original(
-        optimizer, Lenient(flat), *rest
-    )
+        def __contains__(self, key: object) -> bool:
+            return super().__contains__(key) or str(key).endswith(f".{entry}")
+
+    def unflatten(optimizer: Any, flat: Any, *rest: Any) -> Any:
+        return original(optimizer, Lenient(flat), *rest)
+
+    patches.apply(Patch.FLAT_STATE_DICTS, module, "_unflatten_optim_state_dict", unflatten)
 
 
 class _Stored(NamedTuple):
@@ -138,15 +141,14 @@ def _match(wanted: dict[str, Any], stored: _Stored, names: Names) -> None:
         for key in {*names.options} - saved.keys() if saved else ():
             if isinstance(group.get(key), torch.dtype):  # torch would blank it.
                 del group[key]
-        # Inside `combine`, schedule-free AdamW of 0.2.0 kept these only with each parameter.
-        for key in _SCHEDULE_FREE_COUNTERS - saved.keys() if "train_mode" in saved else ():
+        for key in repaired_keys - saved.keys() if saved else ():
             group.pop(key, None)
     states = wanted.get("state", {})
     for key, entries in list(states.items()):
         saved = stored.state.get(str(key), {})
         if saved and entries and isinstance(entries, dict):
             differing = saved.keys() ^ entries.keys()
-            is_other_form = "z" in saved or not differing.isdisjoint(names.entries)
+            is_other_form = not differing.isdisjoint({*names.entries, *repaired_keys})
             is_other_form |= torch.is_tensor(entries.get("step")) != _is_tensor(saved.get("step"))
             if is_other_form or gains_options:  # A new dictionary: the old one is the live state.
                 nested = {k: x for k, x in entries.items() if isinstance(x, Mapping | list)}

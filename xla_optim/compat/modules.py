@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from xla_optim import patches
+
 # The method that runs a module's hooks and its `forward`.
 UNCOMPILED_CALL = "_call_impl"
 # The dictionaries of the forward and backward hooks that apply to every module.
@@ -30,7 +32,7 @@ def redirect_calls(module: nn.Module, target: Callable[..., Any] | None) -> None
 
 def redirect_all_calls(descriptor: Any) -> None:
     """For each module without a redirection of its own, the descriptor gives one, or None."""
-    nn.Module._compiled_call_impl = descriptor
+    patches.apply(patches.Patch.MODULE_CALLS, nn.Module, "_compiled_call_impl", descriptor)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -10,10 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _torch_optimizer = importlib.import_module("torch.optim.optimizer")
+# `torch.compiler.disable` would import Dynamo at once. This waits until the first call.
+outside_dynamo = _disable_dynamo
 
 
 def are_supported(optimizer: torch.optim.Optimizer) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xla_optim import patches
 from xla_optim.compat import xla_runtime
 from xla_optim.compat.xla_runtime import bindings
 
@@ -53,6 +54,15 @@ def fork_rng(device: torch.device) -> Iterator[None]:
         move_to(device, before)
 
 
+def as_tensor(seed: int) -> Tensor:
+    """On the CPU, with the bits that torch_xla would upload."""
+    return torch.tensor(seed - _MODULUS * (seed >= _MODULUS // 2), dtype=torch.int64, device="cpu")
+
+
+def from_tensor(seed: Tensor) -> int:
+    return int(seed) % _MODULUS
+
+
 def draws_between(first: int, last: int) -> int:
     for draws in range(_MAX_DRAWS):
         if first == last:
@@ -86,8 +96,9 @@ def wrap_seed_bindings() -> Any:
             set_seeds(base, device)
         sync(device, *args, **kwargs)
 
-    bindings()._xla_set_rng_seed = torch.compiler.disable(set_and_forget_base)
-    bindings()._xla_step_marker = torch.compiler.disable(sync_from_true_base)
+    wrappers = {"_xla_set_rng_seed": set_and_forget_base, "_xla_step_marker": sync_from_true_base}
+    for name, wrapper in wrappers.items():
+        patches.apply(patches.Patch.SEEDS, bindings(), name, torch.compiler.disable(wrapper))
     return set_seeds
 
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from xla_optim import patches
 from xla_optim.compat.tensors import call_each, storage_id
 from xla_optim.compat.xla_runtime import (
     bindings,
@@ -21,6 +22,7 @@ from xla_optim.compat.xla_runtime import (
     unwrap,
     up_to_date,
 )
+from xla_optim.patches import Patch
 
 _FUNCTIONALIZE = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
 _private: Any = torch
@@ -207,7 +209,7 @@ def _widen_partial_syncs() -> None:
             launch_if_pending([x if x._base is None else x._base for x in results])
         sync_some(tensors, *args, **kwargs)
 
-    bindings()._xla_sync_multi = sync_enough
+    patches.apply(Patch.PARTIAL_SYNCS, bindings(), "_xla_sync_multi", sync_enough)
 
 
 @functools.cache
@@ -220,5 +222,7 @@ def refresh_views_for_saving() -> None:
     def sync_up_to_date(tensors: list[Tensor], *args: Any, **kwargs: Any) -> None:
         sync_some(up_to_date(tensors), *args, **kwargs)
 
-    bindings()._xla_sync_multi = sync_up_to_date
-    bindings()._xla_get_cpu_tensors = lambda tensors: read(up_to_date(tensors))
+    patches.apply(Patch.STALE_VIEWS, bindings(), "_xla_sync_multi", sync_up_to_date)
+    patches.apply(
+        Patch.STALE_VIEWS, bindings(), "_xla_get_cpu_tensors", lambda x: read(up_to_date(x))
+    )

@@ -32,6 +32,8 @@ _GROUP_SCALARS = {"k": 0, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0
 
 
 class ScheduleFreeRule(Rule):
+    repaired_keys = (*_GROUP_SCALARS, _TRAINING_WEIGHTS)
+
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return counted(param, "z", "exp_avg_sq")
 

@@ -17,6 +17,7 @@ class SGDRule(CheckedRule):
     non_negative = ("lr", "momentum", "weight_decay")
     static = ("nesterov",)
     switches = ("momentum", "dampening")
+    start_markers = ("step",)
     divides_by_state = False
 
     def init(self, param: Value, hyper: Hyper) -> NewState:

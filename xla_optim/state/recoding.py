@@ -89,6 +89,15 @@ def converted(rule: Rule, other_form: Mapping[str, Any], key: str) -> Tensor:
     return torch.cat(list(map(convert, *chunks))).view(sources[0].shape)
 
 
+def as_codes(rule: Rule, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    codec = EightBitCodec(rule)
+    if not all(key in state for key in codec.entries):
+        return state  # To be refused.
+    floats = {key: state[key] for key in codec.entries}
+    codes = {key: converted(rule, floats, key) for key in codec.stored}
+    return {key: x for key, x in state.items() if key not in floats} | codes | {PHASE: 0}
+
+
 def as_floats(rule: Rule, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
     """A parameter's state as torch's own optimizers keep it."""
     if SECOND_CODES not in state:

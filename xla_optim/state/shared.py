@@ -13,6 +13,7 @@ from torch import Tensor
 from xla_optim import options
 from xla_optim.backends.platforms import by_platform, platform_of
 from xla_optim.compat import checkpoint_planners
+from xla_optim.rule import Rule
 from xla_optim.transforms import TRANSFORMS
 from xla_optim.transforms.eight_bit import SECOND_CODES
 from xla_optim.transforms.noise import ROUNDING_STEP
@@ -49,9 +50,13 @@ class Shared:
         return shared
 
     def save(
-        self, groups: Sequence[dict[str, Any]], saved_groups: Sequence[dict[str, Any]]
+        self,
+        groups: Sequence[dict[str, Any]],
+        saved_groups: Sequence[dict[str, Any]],
+        rules: Sequence[Rule],
     ) -> None:
         """Adds keys only for features in use, so that a plain checkpoint equals torch's."""
+        checkpoint_planners.repaired_keys.update(*(rule.repaired_keys for rule in rules))
         for platform, _ in by_platform(param for group in groups for param in group["params"]):
             platform.mend_planners(_NAMES)
         for name, count in self.note_counts(groups).items():

@@ -19,7 +19,14 @@ from xla_optim.state.counts import is_on_a_device
 from xla_optim.step import sharing
 from xla_optim.step.cuda_graphs import counts_only_for_noise
 from xla_optim.step.group_scalars import GroupScalars, kinds
-from xla_optim.step.groups import Entry, Groups, Recipe, asks_for_device_scalars, entries
+from xla_optim.step.groups import (
+    Entry,
+    Groups,
+    Recipe,
+    asks_for_device_scalars,
+    entries,
+    with_float_state,
+)
 from xla_optim.step.sharded.programs import localized
 from xla_optim.step.tracing import Request, trace
 
@@ -50,6 +57,7 @@ class Batcher:
             for x, group, own in zip(recipes, groups, read, strict=True)
         ]
         self.group_scalars = GroupScalars(recipes, groups, self._requests, self.device)
+        self._with_float_state = with_float_state(groups)
         self._programs: dict[object, Program] = {}
 
     def rounds(self, state: Mapping[Tensor, Any], *, loading: bool = False) -> list[list[Batch]]:
@@ -112,7 +120,8 @@ class Batcher:
         self, entry: Entry, counts_on_device: bool = False, is_wide: bool = False
     ) -> Program:
         param = entry.param
-        form = (entry.group, param.dtype, param.shape, param.device, counts_on_device, is_wide)
+        flags = counts_on_device, is_wide, id(param) in self._with_float_state
+        form = (entry.group, param.dtype, param.shape, param.device, *flags)
         if form not in self._programs:
             self._programs[form] = self._trace(entry, counts_on_device, is_wide)
         return self._programs[form]
@@ -131,6 +140,10 @@ class Batcher:
         request = self._requests[entry.group]._replace(
             dtype=dtype, scalar_level=level, has_wide_state=is_wide
         )
+        if id(param) in self._with_float_state:
+            kept = [option for option in request.structure if option[0] != "state_bits"]
+            kept += [("state_dtype", torch.float32)] * (dtype.itemsize == 2)
+            request = request._replace(structure=tuple(kept))
         if request.group_scalars:
             request = request._replace(group_level=self.group_scalars.level)
         program = trace(request, tuple(param.shape))

@@ -65,8 +65,7 @@ def counts_only_for_noise(program: Program) -> bool:
 
 
 def _running_counts(program: Program) -> set[str]:
-    """SGD's count under dampening only tells the first step from the others, or seeds noise."""
-    return program.scalars.keys() - ({"step"} if program.options.get("_uses_dampening") else set())
+    return program.scalars.keys() - set(program.rule.start_markers)
 
 
 def _is_placed(batch: Batch) -> bool:

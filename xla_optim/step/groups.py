@@ -36,6 +36,12 @@ def entries(groups: Groups) -> Iterator[Entry]:
             position += 1
 
 
+def with_float_state(groups: Groups) -> set[int]:
+    """The ids of the parameters that their group's `state_bits` leaves out."""
+    coded = (group for group in groups if group.get("state_bits"))
+    return {id(x["params"][place]) for x in coded for place in x.get(options.FLOAT_STATE, ())}
+
+
 def asks_for_device_scalars(group: Mapping[str, Any], device: torch.device) -> bool:
     """Whether torch would keep this group's counts on the device."""
     fused = options.get(group, "fused") and device.type not in ("cpu", "meta")

@@ -9,11 +9,12 @@ import torch
 
 from xla_optim import options
 from xla_optim.backends.batch import Batch
+from xla_optim.libraries import table
 from xla_optim.rule import Rule
 from xla_optim.state import checkpoint, recoding, shared
 from xla_optim.state.placement import States, store
 from xla_optim.step import group_scalars
-from xla_optim.step.groups import Groups, Recipe, entries
+from xla_optim.step.groups import Groups, Recipe, entries, with_float_state
 from xla_optim.step.stepper import Stepper
 from xla_optim.transforms.average import is_averaged
 
@@ -85,13 +86,16 @@ def _merge(
             f"{len(own['params'])}"
         )
     known = {
-        name: own[name] for name in (*recipe.known_options(), *options.DEFAULTS) if name in own
+        name: own[name]
+        for name in (*recipe.known_options(), *options.DEFAULTS, options.FLOAT_STATE)
+        if name in own
     }
     # How to run is this process's choice: the checkpoint may come from another device.
     # Our counters are loaded apart, unless the live group has a key of that name too.
     ignored = [*options.EXECUTION_FLAGS, *(key for key in shared.KEYS if key not in own)]
     # Moments are converted to the form that this optimizer was asked for.
     ignored += ["state_bits", "state_dtype"] if own.get("state_bits") else ["state_bits"]
+    ignored.append(options.FLOAT_STATE)
     merged = known | {name: value for name, value in saved.items() if name not in ignored}
     recipe.migrate(merged)
     started = [x for x in map(states.get, saved["params"]) if x and isinstance(x, dict)]
@@ -153,6 +157,7 @@ def _state(
     checkpoint.check_keys(saved, keys)
     known, recipes = set(keys), stepper.recipes(groups)
     state = {key: value for key, value in saved.items() if key not in known}
+    in_floats = with_float_state(groups)
     for entry in entries(groups):
         if (own := saved.get(keys[entry.position])) is None:
             continue
@@ -161,6 +166,10 @@ def _state(
                 f"The state of {entry.label} is {type(own).__name__}, not a dictionary"
             )
         rule, held = recipes[entry.group].rule, current.get(entry.param, {})
+        if (floats := table.translated(own)) is not None:
+            # Coded one by one, so that all moments are never in memory as floats.
+            is_coded = groups[entry.group].get("state_bits") and id(entry.param) not in in_floats
+            own = recoding.as_codes(rule, floats) if is_coded else floats
         # A lazy parameter has no shape to check yet, and keeps this until the first step.
         state[entry.param] = recoding.without_leftovers(rule, own, held)
     batches, read = stepper.batches(groups, state, lambda p: bool(state.get(p)), loading=True)

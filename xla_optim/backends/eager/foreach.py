@@ -11,7 +11,7 @@ from torch import Tensor
 from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
 from xla_optim.backends.eager.joined import Joined
 from xla_optim.backends.eager.listing import Instruction, Listing, Merged, execute, listing
-from xla_optim.backends.native import NativeRunner, is_idle, obstacle_to_lists
+from xla_optim.backends.in_place import InPlaceRunner, is_idle, obstacle_to_lists
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner
 from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import as_real, element_index
@@ -71,7 +71,7 @@ def chunks(pieces: Iterable[Piece], device: torch.device, *, split: bool) -> Ite
         yield chunk
 
 
-class ForeachRunner(NativeRunner):
+class ForeachRunner(InPlaceRunner):
     def __init__(self, batch: Batch, step: Step) -> None:
         is_dense = batch.traits.dense and batch.traits.state_follows and not batch.dtype.is_complex
         self.walks_memory = batch.program.elementwise and is_dense

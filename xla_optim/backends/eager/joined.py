@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch
-from xla_optim.backends.native import element_orders
+from xla_optim.backends.in_place import element_orders
 
 
 class Joined:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xla_optim.backends.batch import Batch, Operands, Step
 from xla_optim.backends.eager.listing import Listing, Merged, compute, listing, outputs_for_member
-from xla_optim.backends.native import NativeRunner
+from xla_optim.backends.in_place import InPlaceRunner
 from xla_optim.backends.protocol import Backend, Runner
 from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import as_real
@@ -60,7 +60,7 @@ def _write(tensors: list[Tensor], results: list[Tensor]) -> None:
         as_real(tensors[place]).copy_(result)
 
 
-class TensorRunner(NativeRunner):
+class TensorRunner(InPlaceRunner):
     def __init__(self, batch: Batch, step: Step, *, compiling: bool) -> None:
         super().__init__(batch, step)
         self._is_ordinary = batch.traits.dense

@@ -14,7 +14,7 @@ from xla_optim.backends.fused.axes import Unfusable
 from xla_optim.backends.fused.loops import ABSENT, Nest, nests_of
 from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing
 from xla_optim.backends.fused.tiles import Tables
-from xla_optim.backends.native import element_orders, is_idle
+from xla_optim.backends.in_place import element_orders, is_idle
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner
 from xla_optim.backends.scalars import ScalarStage, Values
 from xla_optim.compat.tensors import as_real

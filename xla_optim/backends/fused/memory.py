@@ -7,7 +7,7 @@ import os
 import torch
 
 from xla_optim.backends.batch import Batch, Operands
-from xla_optim.backends.native import NativeRunner, obstacle_to_lists
+from xla_optim.backends.in_place import InPlaceRunner, obstacle_to_lists
 
 
 def obstacle_to_fusing(batch: Batch) -> str | None:
@@ -23,7 +23,7 @@ def survive_forks() -> None:
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
-class FusedRunner(NativeRunner):
+class FusedRunner(InPlaceRunner):
     walks_memory = True
 
     def _mark_written(self, operands: Operands) -> None:

@@ -20,6 +20,7 @@ class Cause(enum.Enum):
     KEPT_OUT = enum.auto()  # By `may_inline`.
     NOT_ALLOWED = enum.auto()
     IMPURE_FUNCTION = enum.auto()
+    IMPURE_BLOCK = enum.auto()
     READ = enum.auto()
     RAISE = enum.auto()  # The user's code raises, as far as Dynamo can tell.
     BEYOND_DYNAMO = enum.auto()

@@ -35,6 +35,7 @@ def applied() -> Iterator[None]:
         around(kinds.BuiltinVariable, "call_function", _call_builtin),
         patch.dict(symbolic_convert.compare_op_handlers, _COMPARISONS),
         around(kinds.TorchInGraphFunctionVariable, "call_function", _call_torch),
+        around(kinds.TensorVariable, "call_method", _call_method),
     ):
         yield
 
@@ -78,6 +79,23 @@ def _call_torch(call: Any, function: Any, *args: Any) -> Any:
     if function.value is aten.note_usage:
         return kinds.ConstantVariable.create(None)
     return call(function, *args)
+
+
+def _call_method(call: Any, variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Dynamo cannot turn a gradient on, as transformers does for frozen embeddings."""
+    if name != "requires_grad_":
+        return call(variable, tx, name, args, kwargs)
+    node, given = variable.as_proxy().node, [*args, *kwargs.values()]
+    is_new = all(x.op != "placeholder" for x in _possible_selves(node))
+    if not all(x.as_python_constant() is True for x in given):
+        raise Refusal("turning a gradient off")
+    if not requires_grad(variable):
+        if not (is_new and _example(node).is_floating_point()):
+            raise Refusal("requires_grad_ on a tensor from outside")
+        proxy = tx.output.create_proxy("call_method", name, (variable.as_proxy(),), {})
+        proxy.node.meta["example_value"] = _example(node).requires_grad_()
+        variable.requires_grad = True
+    return variable
 
 
 def _attribute_of_tensor(function: Any, variable: Any, name: str) -> bool | None:

@@ -22,6 +22,7 @@ from xla_optim.compat.dynamo import (
     guards,
     handlers,
     limits,
+    regions,
 )
 from xla_optim.compat.dynamo.breaks import Break
 from xla_optim.compat.dynamo.guards import Watcher
@@ -103,6 +104,7 @@ class Frame:
                 containers.corrected(),
                 handlers.marking(),
                 functions.proved_pure(watcher),
+                regions.traced_in_line(),
                 limits.held_to(allowed, watcher.note_answer),
                 log.listening(),
                 around(trace_rules, "check", is_other_and_skipped),

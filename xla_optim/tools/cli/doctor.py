@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from xla_optim import __version__, config, optimizers, shim
+from xla_optim import __version__, config, optimizers, patches, shim
 from xla_optim.build_cache import BuildError
 from xla_optim.compat import xla_runtime
 from xla_optim.tools.cli import check
@@ -52,6 +52,10 @@ def run(args: argparse.Namespace) -> int:
     _show("shim", f"{'on' if shim.is_enabled() else 'off'}, {built}")
     _show("cache", str(config.cache_dir()))
     _show("settings", " ".join(f"{name}={x}" for name, x in config.settings().items()) or "none")
+    print("\nWhat xla_optim changes in other libraries, and when:")
+    for patch in patches.Patch:
+        what, when, _ = patch.value
+        print(f"  {what}: {when}{' (applied here)' * (patch in patches.applied)}")
     if args.check:
         print()
         for line in check.check(list(devices), problems):

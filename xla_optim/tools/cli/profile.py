@@ -12,7 +12,7 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest import mock
 
-from xla_optim import swap
+from xla_optim.swap import activation
 from xla_optim.tools.cli import run as run_command
 from xla_optim.tools.cli.streams import Streams
 from xla_optim.tools.profiler import remedies
@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.swap or args.capture or args.option:
         run_command.export_settings(args)
-        swap.swap_optimizers()
+        activation.swap_optimizers()
     with (
         mock.patch.object(remedies, "program", words),
         exiting_on_signals() as signalled,

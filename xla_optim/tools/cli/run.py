@@ -7,7 +7,7 @@ import os
 import sys
 from typing import NoReturn
 
-from xla_optim import swap
+from xla_optim.swap import activation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def script_argv(args: argparse.Namespace) -> list[str]:
 def export_settings(args: argparse.Namespace) -> None:
     """Puts the flags into the environment, which the script and its workers inherit."""
     try:
-        swap.export_settings(capture=args.capture, texts=args.option)
+        activation.export_settings(capture=args.capture, texts=args.option)
     except ValueError as error:
         args.refuse(str(error))
 

@@ -3,7 +3,7 @@
 import statistics
 
 from xla_optim.capturing import obstacles
-from xla_optim.conversion import equivalent
+from xla_optim.libraries.table import match_of
 from xla_optim.source_files import display_path
 from xla_optim.tools.profiler import remedies
 from xla_optim.tools.profiler.ledger import Transfer
@@ -63,7 +63,7 @@ def _findings(report: Report, recorder: Recorder, ranking: list[RankedOp]) -> li
     merged = _merged(transfers, recorder)
     for transfer, (tally, waited) in sorted(merged.items(), key=lambda item: -item[1][0].count):
         saving = _per_step(report, tally, waited)
-        if saving and transfer.optimizer and equivalent(transfer.optimizer):
+        if saving and transfer.optimizer and match_of(transfer.optimizer):
             saving = max(saving, median.get("optimizer", 0))
         findings.append(_transfer_finding(transfer, tally, saving))
 
@@ -150,7 +150,7 @@ def _advice(report: Report, recorder: Recorder) -> list[Finding]:
 
 def _optimizer_advice(report: Report, recorder: Recorder) -> list[Finding]:
     """Advises our class for an optimizer that is slow without any finding, as under the shim."""
-    kind = next(filter(equivalent, recorder.optimizer_classes), None)
+    kind = next(filter(match_of, recorder.optimizer_classes), None)
     spent, whole = report.median_ms["optimizer"], report.median_ms["total"]
     if kind is None or spent <= max(_NOTABLE_MS, _NOTABLE_STEP_SHARE * whole):
         return []
@@ -223,7 +223,7 @@ def _meta_findings(
     op, optimizer, site, has_shim = worst[0]
     remedy = remedies.for_meta_references(optimizer, has_shim=has_shim)
     # A replacement saves the whole update, and the shim only its meta references.
-    saving = (optimizer_ms or total_ms) * (1 if equivalent(optimizer) else meta_ms / total_ms)
+    saving = (optimizer_ms or total_ms) * (1 if match_of(optimizer) else meta_ms / total_ms)
     return [_finding("tracing", message, remedy, site, Tally(op.calls, first_steps=steps), saving)]
 
 

@@ -3,11 +3,11 @@
 import shlex
 import sys
 
-from xla_optim import config, swap
-from xla_optim.conversion import equivalent
+from xla_optim import config
+from xla_optim.libraries.table import match_of
 from xla_optim.optimizer import Optimizer
-from xla_optim.optimizers.schedule_free import AdamWScheduleFree
 from xla_optim.source_files import display_path
+from xla_optim.swap import constructors
 from xla_optim.tools.profiler.ledger import Transfer
 
 # The words that follow `python`, while `xla-optim profile` runs a program.
@@ -68,7 +68,7 @@ def qualified_name(optimizer: type) -> str:
 
 def _command(*flags: str) -> str:
     """The command that runs this user's program under `xla-optim run`."""
-    if swap.is_active() and (options := config.run_options()):
+    if constructors.is_active() and (options := config.run_options()):
         flags += ("--option", options)
     script, *arguments = sys.argv or [""]
     is_script = script.endswith(".py") and not script.endswith("__main__.py")
@@ -80,7 +80,7 @@ def _command(*flags: str) -> str:
 
 def run_would_swap(optimizer: type) -> bool:
     """False under `xla-optim run` itself, which has then had a reason to keep the class."""
-    return equivalent(optimizer) not in (None, AdamWScheduleFree) and not swap.is_active()
+    return bool(match_of(optimizer)) and not constructors.is_active()
 
 
 def for_capture() -> str:
@@ -107,15 +107,15 @@ def for_optimizer(optimizer: type) -> str:
             "Check this optimizer's hooks and overrides, and that XLA_OPTIM_BACKEND is unset; "
             "otherwise please report it as a bug in xla_optim."
         )
-    ours = equivalent(optimizer)
-    if ours is None:
+    match = match_of(optimizer)
+    if match is None:
         return (
             "Write the update as an xla_optim.Rule, which is traced once, and make "
             "decisions on values with xla_optim.ops.where."
         )
     if run_would_swap(optimizer):
-        return f"Use xla_optim.{ours.__name__}, which {_command()} swaps in with no edit."
-    return f"Use xla_optim.{ours.__name__}, or call xla_optim.convert(optimizer)."
+        return f"Use xla_optim.{match.ours}, which {_command()} swaps in with no edit."
+    return f"Use xla_optim.{match.ours}, or call xla_optim.convert(optimizer)."
 
 
 def for_meta_references(optimizer: type, *, has_shim: bool) -> str:
@@ -123,7 +123,7 @@ def for_meta_references(optimizer: type, *, has_shim: bool) -> str:
 
 
 def for_clipping(*, by_trainer: bool, optimizer_clips: bool) -> str:
-    if by_trainer and swap.is_active():
+    if by_trainer and constructors.is_active():
         return (
             "The Trainer traces this to log the norm, and these gradients are left to torch's "
             "function. xla_optim.clip_grad_norm_ needs plain float tensors on one device."
@@ -135,7 +135,7 @@ def for_clipping(*, by_trainer: bool, optimizer_clips: bool) -> str:
         )
     if optimizer_clips:
         return "The optimizer clips already. Drop this call: optimizer.grad_norm has the norm."
-    swapped = "" if swap.is_active() else f" and which {_command()} swaps in"
+    swapped = "" if constructors.is_active() else f" and which {_command()} swaps in"
     return (
         f"Call xla_optim.clip_grad_norm_, which traces as one node{swapped}. "
         "With an xla_optim optimizer, max_grad_norm= clips inside the update instead."

@@ -12,7 +12,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from xla_optim.compat.xla_runtime import LAUNCHER, LAUNCHER_MODULE
-from xla_optim.startup.xla_optim_imports import after_import
+from xla_optim.imports import after_import
 from xla_optim.tools.profiler.hooks import Function, wrapped
 from xla_optim.tools.profiler.recorder import Recorder, StopRequested
 from xla_optim.tools.profiler.report import Report

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from xla_optim.compat import step_hooks, xla_counters, xla_runtime
 from xla_optim.compat.step_hooks import StepArguments, wrap_closure
 from xla_optim.compat.xla_counters import count
-from xla_optim.orphans import warn_of_orphans
+from xla_optim.swap.orphans import warn_of_orphans
 from xla_optim.tools.profiler import remedies
 from xla_optim.tools.profiler.counters import Meter
 from xla_optim.tools.profiler.recorder import xla_params

@@ -21,7 +21,7 @@ from xla_optim.ir.program import Program
 _form = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
-class NativeRunner(Runner[Operands]):
+class InPlaceRunner(Runner[Operands]):
     """Runs one batch. It updates tensors in place, so only scalar state is left to commit."""
 
     walks_memory = False

@@ -6,16 +6,24 @@ import importlib
 import importlib.util
 import os
 import sys
+from typing import Any
+
+
+def _load_alone(path: str) -> Any:
+    """A module of ours, without the package, which would import torch."""
+    spec: Any = importlib.util.spec_from_file_location("xla_optim_imports", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def _start() -> None:
-    after_import = importlib.import_module("xla_optim_imports").after_import
-    sys.path.remove(os.path.dirname(__file__))
+    here = os.path.dirname(__file__)
+    after_import = _load_alone(os.path.join(here, os.pardir, os.pardir, "imports.py")).after_import
+    sys.path.remove(here)
     # A child process may belong to another environment.
     if importlib.util.find_spec("xla_optim") is not None:
         after_import("torch", lambda _: importlib.import_module("xla_optim"))
-        for name in ("xla_optim", "transformers.optimization", "torch_xla"):
-            after_import(name, lambda _: importlib.import_module("xla_optim").swap_optimizers())
+        after_import("xla_optim", lambda module: module.swap_optimizers())
     ours = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__) is None:
         sys.modules[__name__] = ours

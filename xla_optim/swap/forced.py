@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from xla_optim import config, options
-from xla_optim.notices import notify_once
+from xla_optim.swap.notices import notify_once
 
 _DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 _SHORT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -25,7 +25,7 @@ _CHOICES: dict[str, Mapping[str, Any] | None] = {
     "skip_nonfinite": config.BOOLEANS,
 }
 
-forced: dict[str, Any] = {}  # Those in force in this process.
+OPTIONS: dict[str, Any] = {}  # Those in force in this process.
 
 
 def parse(texts: Iterable[str]) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def check_unswapped(
     groups, name = optimizer.param_groups, type(optimizer).__name__
     is_narrow = any(param.itemsize == 2 for group in groups for param in group["params"])
     usual_rounding = "stochastic" if hasattr(optimizer, "_xla_optim_stepper") else "nearest"
-    for option, value in forced.items():
+    for option, value in OPTIONS.items():
         is_idle = value in (False, usual_rounding) or (option in _FOR_16_BITS and not is_narrow)
         if is_idle or option in apart_from:
             continue

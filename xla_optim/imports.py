@@ -11,12 +11,32 @@ from typing import Any
 
 def after_import(name: str, callback: Callable[[ModuleType], object]) -> Callable[[], None]:
     """Calls back at once if the module is already imported. Returns a function that cancels."""
-    finder = _Finder(name, callback)
-    if name in sys.modules:
-        callback(sys.modules[name])
-    else:
+    finder, module = _Finder(name, callback), sys.modules.get(name)
+    if module is None:
         sys.meta_path.insert(0, finder)
+    elif getattr(module.__spec__, "_initializing", False):
+        _when_finished(module, callback)
+    else:
+        callback(module)
     return finder.cancel
+
+
+def _when_finished(module: ModuleType, callback: Callable[[ModuleType], object]) -> None:
+    """For a module that is half imported, as one is that imports torch. Python ends an import by
+    clearing a flag on the module's spec.
+    """
+    spec: Any = module.__spec__
+    base: Any = type(spec)
+
+    class Watched(base):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and not value:
+                object.__setattr__(self, "__class__", base)
+                if module.__name__ in sys.modules:  # The import has not failed.
+                    callback(module)
+
+    spec.__class__ = Watched
 
 
 class _Finder(importlib.abc.MetaPathFinder):

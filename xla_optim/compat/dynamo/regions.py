@@ -1,0 +1,117 @@
+"""Checkpointed blocks. Dynamo traces one in line, and its ops get a mark.
+
+A recording runs the marked ops again in its backward pass, and not the block's Python. So the block
+may change nothing that was there before it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import guards, side_effects, symbolic_convert
+from torch._dynamo import variables as kinds
+from torch._dynamo.variables import base, builder, misc
+
+from xla_optim.compat import recomputation
+from xla_optim.compat.dynamo.breaks import Cause, Refusal
+from xla_optim.compat.dynamo.corrections import requires_grad
+from xla_optim.compat.dynamo.patching import around
+
+_MARK = "xla_optim region"
+# They write their statistics, and no version counter shows it.
+_HIDDEN_WRITERS = ("batch_norm", "instance_norm")
+
+
+@dataclass(eq=False)
+class Region:
+    keeps_seed: bool
+
+
+def region_of(node: fx.Node) -> Region | None:
+    return node.meta.get(_MARK)
+
+
+def traced_in_line() -> contextlib.AbstractContextManager[Any]:
+    return around(builder.VariableBuilder, "_wrap", _wrap)
+
+
+def _wrap(wrap: Any, maker: Any, value: Any) -> Any:
+    if value is not recomputation.checkpoint:
+        return wrap(maker, value)
+    maker.install_guards(guards.GuardBuilder.ID_MATCH)
+    return misc.LambdaVariable(_checkpoint, source=maker.source)
+
+
+def _checkpoint(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def option(name: str, default: Any) -> Any:
+        return kwargs.pop(name).as_python_constant() if name in kwargs else default
+
+    is_reentrant = option("use_reentrant", None) in (None, True)
+    region = Region(keeps_seed=bool(option("preserve_rng_state", True)))
+    for name in ("determinism_check", "early_stop"):
+        kwargs.pop(name, None)
+    if "context_fn" in kwargs or option("debug", False) or (is_reentrant and kwargs):
+        raise _refusal("it has a context_fn, or other unusual options")
+    tx = symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+    if not torch.is_grad_enabled():
+        return function.call_function(tx, list(args), kwargs)
+    if is_reentrant and not any(map(_has_gradient, args)):
+        raise _refusal("it is reentrant, and no argument needs a gradient")
+    with _marking(tx.output.graph, region), _sealed():
+        result = function.call_function(tx, list(args), kwargs).realize()
+    outputs = result.items if isinstance(result, kinds.TupleVariable) else [result]
+    if is_reentrant and not all(_has_gradient(x) or x.is_python_constant() for x in outputs):
+        raise _refusal("it is reentrant, and returns more than tensors that have gradients")
+    return result
+
+
+def _has_gradient(variable: Any) -> bool:
+    return isinstance(variable, kinds.TensorVariable) and requires_grad(variable)
+
+
+@contextlib.contextmanager
+def _marking(graph: fx.Graph, region: Region) -> Iterator[None]:
+    earlier = set(graph.nodes)
+    versions = {node: _version(node) for node in earlier}
+    yield
+    for node in graph.nodes:
+        if node in earlier or node.op == "placeholder":
+            if _version(node) != versions.get(node, 0) and node.users.keys() - earlier:
+                raise _refusal("it changes a tensor from outside")
+        elif any(name in str(node.target) for name in _HIDDEN_WRITERS):
+            raise _refusal("it may update a norm's statistics")
+        else:
+            node.meta[_MARK] = region
+
+
+def _version(node: fx.Node) -> int:
+    value = node.meta.get("example_value")
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+@contextlib.contextmanager
+def _sealed() -> Iterator[None]:
+    made: dict[int, Any] = {}
+
+    def make(initialize: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
+        made[id(variable)] = variable
+        initialize(variable, *args, **kwargs)
+
+    def change(note: Any, effects: Any, variable: Any, *rest: Any, **keywords: Any) -> Any:
+        if variable.source is not None or id(variable.realize()) not in made:
+            raise _refusal("it changes a Python value from outside")
+        return note(effects, variable, *rest, **keywords)
+
+    with (
+        around(base.VariableTracker, "__init__", make),
+        around(side_effects.SideEffects, "mutation", change),
+        around(side_effects.SideEffects, "store_attr", change),
+    ):
+        yield
+
+
+_refusal = functools.partial(Refusal, cause=Cause.IMPURE_BLOCK)

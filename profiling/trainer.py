@@ -25,7 +25,11 @@ CONTENDERS = {
 }
 WARM_UP_TURNS = 2  # The step after the first log has a new graph.
 # Compiling would take most of the run. This slows the device, and leaves tracing as it is.
-DEFAULTS = {"PJRT_DEVICE": "CPU", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+DEFAULTS = {
+    "PJRT_DEVICE": "CPU",
+    "HF_HUB_OFFLINE": "1",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0",
+}
 
 
 class Job:

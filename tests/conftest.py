@@ -14,6 +14,8 @@ TESTS = Path(__file__).parent
 # Subprocesses inherit these. TPU discovery would otherwise query a cloud metadata server.
 os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# bitsandbytes looks for kernels on the Hub when it is imported.
+os.environ["HF_HUB_OFFLINE"] = "1"
 # Each XLA:CPU program takes dozens of memory maps, and Linux allows a process 65,530 of them.
 os.environ["XLA_COMPILATION_CACHE_SIZE"] = "512"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])

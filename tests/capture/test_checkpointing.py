@@ -125,6 +125,41 @@ def test_a_block_with_effects_has_them_in_both_passes(block, is_reentrant):
     assert Reason.IMPURE_BLOCK in reasons()
 
 
+class Scoped(Block):
+    def __init__(self):
+        super().__init__()
+        self.scope = type("Scope", (), {})()
+        self.scope.gain = None
+
+    def forward(self, x, gain):
+        before, self.scope.gain = self.scope.gain, gain
+        try:
+            return super().forward(x, self.scope.gain)
+        finally:
+            self.scope.gain = before
+
+
+def test_a_block_may_set_an_attribute_and_put_it_back():
+    build = functools.partial(Stack, Scoped, use_reentrant=False)
+    actual, expected, nodes = both(lambda wrap: trained(wrap, build))
+    assert_same_outcome(actual, expected)
+    assert nodes == 4 * STEPS
+
+
+@KINDS
+def test_frozen_embeddings_that_are_given_a_gradient(is_reentrant):
+    def build():
+        model = Stack(use_reentrant=is_reentrant)
+        model.first.requires_grad_(False).register_forward_hook(
+            lambda *x: x[2].requires_grad_(True)
+        )
+        return model
+
+    actual, expected, nodes = both(lambda wrap: trained(wrap, build))
+    assert_same_outcome(actual, expected)
+    assert nodes >= 4 * STEPS and trained.last_step.products <= 2
+
+
 @KINDS
 def test_autocast_holds_in_the_second_pass(is_reentrant):
     weight, seen = torch.ones(4, 4).to("xla").requires_grad_(), []

@@ -367,3 +367,27 @@ def test_prodigy_is_left_alone_where_fsdp_may_run(backend, is_kept, monkeypatch)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_backend", lambda: backend)
     assert (type(prodigyopt.Prodigy(make_params([(3,)]))) is prodigyopt.Prodigy) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("options", "is_sparse", "dtype", "is_torchs"),
+    [
+        ({}, False, torch.float32, False),
+        ({}, True, torch.float32, True),
+        ({"foreach": False}, False, torch.float32, True),
+        ({"fused": True}, False, torch.float32, True),
+        ({"foreach": False}, False, torch.bfloat16, False),  # torch's would lose small updates.
+    ],
+)
+def test_torchs_step_runs_where_ours_is_no_faster(options, is_sparse, dtype, is_torchs, capsys):
+    param = torch.zeros(3, 2, dtype=dtype, requires_grad=True)
+    optimizer = torch.optim.SGD([param], lr=1, momentum=0.5, **options)
+    schedule, seen = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(1))
+    for _ in range(2):
+        param.grad = torch.ones_like(param).to_sparse() if is_sparse else torch.ones_like(param)
+        optimizer.step()
+        schedule.step()
+    assert param.unique().tolist() == [-1.75] and len(seen) == 2
+    assert (optimizer._xla_optim_stepper.plan is None) == is_torchs
+    assert ("going back to torch.optim.SGD's own step" in capsys.readouterr().err) == is_torchs

@@ -83,7 +83,7 @@ BUILTINS = (OPERATORS - {operator.setitem}) | {
         getattr(builtins, name)
         for name in _words(
             "abs all any bool callable delattr dict divmod enumerate float format frozenset"
-            " getattr hasattr id int isinstance issubclass iter len list map max min next range"
+            " getattr hasattr id int isinstance issubclass iter len list map max min next pow range"
             " reversed round set setattr slice sorted str sum super tuple type zip"
         )
     ),

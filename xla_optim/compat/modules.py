@@ -10,6 +10,7 @@ from xla_optim import patches
 
 # The method that runs a module's hooks and its `forward`.
 UNCOMPILED_CALL = "_call_impl"
+CALL = nn.Module.__call__.__code__
 # The dictionaries of the forward and backward hooks that apply to every module.
 GLOBAL_HOOKS = [
     hooks

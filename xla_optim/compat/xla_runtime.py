@@ -164,6 +164,10 @@ def pending_graph_hash(tensor: Tensor) -> bytes | None:
     return bytes(bindings()._get_graph_hash([tensor])) if is_pending([tensor]) else None
 
 
+def pending_graph_text(tensor: Tensor) -> str:
+    return str(bindings()._get_xla_tensors_text([tensor]))
+
+
 def compute(tensors: list[Tensor]) -> None:
     """Turn these tensors, and no others, into device data."""
     with own_programs():

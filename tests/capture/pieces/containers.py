@@ -317,6 +317,7 @@ def numbers_and_builtins():
         numbers = [abs(part), *divmod(whole, 2), float(whole), int(part), max(box), min(box)]
         numbers += [
             whole**2,
+            pow(whole, 2),
             round(part),
             math.sqrt(operator.index(whole)),
             isinstance(part, float),

@@ -18,6 +18,11 @@ def other_tensors():
 
 
 @piece
+def a_result_that_is_given_a_gradient():
+    return Piece(lambda h: h.requires_grad_(True) * 2, [])
+
+
+@piece
 def questions_about_a_tensor():
     box = [on_device(2, 3)]
 

@@ -86,7 +86,7 @@ def _call_method(call: Any, variable: Any, tx: Any, name: str, args: Any, kwargs
     if name != "requires_grad_":
         return call(variable, tx, name, args, kwargs)
     node, given = variable.as_proxy().node, [*args, *kwargs.values()]
-    is_new = all(x.op != "placeholder" for x in _possible_selves(node))
+    is_new = all(_example(x) is not _example(node) for x in node.graph.find_nodes(op="placeholder"))
     if not all(x.as_python_constant() is True for x in given):
         raise Refusal("turning a gradient off")
     if not requires_grad(variable):

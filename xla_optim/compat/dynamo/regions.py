@@ -21,6 +21,7 @@ from xla_optim.compat.dynamo.breaks import Cause, Refusal
 from xla_optim.compat.dynamo.corrections import requires_grad
 from xla_optim.compat.dynamo.patching import around
 
+_HAS_EFFECT = "it changes a Python value from outside"
 _MARK = "xla_optim region"
 # They write their statistics, and no version counter shows it.
 _HIDDEN_WRITERS = ("batch_norm", "instance_norm")
@@ -61,7 +62,7 @@ def _checkpoint(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function.call_function(tx, list(args), kwargs)
     if is_reentrant and not any(map(_has_gradient, args)):
         raise _refusal("it is reentrant, and no argument needs a gradient")
-    with _marking(tx.output.graph, region), _sealed():
+    with _marking(tx.output.graph, region), _sealed(tx):
         result = function.call_function(tx, list(args), kwargs).realize()
     outputs = result.items if isinstance(result, kinds.TupleVariable) else [result]
     if is_reentrant and not all(_has_gradient(x) or x.is_python_constant() for x in outputs):
@@ -94,24 +95,48 @@ def _version(node: fx.Node) -> int:
 
 
 @contextlib.contextmanager
-def _sealed() -> Iterator[None]:
+def _sealed(tx: Any) -> Iterator[None]:
+    """An attribute may be set and put back, as a library does for the length of a call."""
     made: dict[int, Any] = {}
+    assigned: dict[tuple[int, str], list[Any]] = {}  # The value before the block, and the latest.
 
     def make(initialize: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
         made[id(variable)] = variable
         initialize(variable, *args, **kwargs)
 
-    def change(note: Any, effects: Any, variable: Any, *rest: Any, **keywords: Any) -> Any:
-        if variable.source is not None or id(variable.realize()) not in made:
-            raise _refusal("it changes a Python value from outside")
-        return note(effects, variable, *rest, **keywords)
+    def is_from_outside(variable: Any) -> bool:
+        return variable.source is not None or id(variable.realize()) not in made
+
+    def change(note: Any, effects: Any, variable: Any) -> None:
+        if is_from_outside(variable):
+            raise _refusal(_HAS_EFFECT)
+        note(effects, variable)
+
+    def assign(store: Any, effects: Any, variable: Any, name: str, value: Any) -> None:
+        if is_from_outside(variable):
+            holder = variable.realize()
+            if not (
+                isinstance(holder, kinds.UserDefinedObjectVariable) and name in vars(holder.value)
+            ):
+                raise _refusal(_HAS_EFFECT)
+            if (key := (id(holder), name)) not in assigned:
+                assigned[key] = [holder.var_getattr(tx, name), value]
+            assigned[key][1] = value
+        store(effects, variable, name, value)
 
     with (
         around(base.VariableTracker, "__init__", make),
         around(side_effects.SideEffects, "mutation", change),
-        around(side_effects.SideEffects, "store_attr", change),
+        around(side_effects.SideEffects, "store_attr", assign),
     ):
         yield
+    if not all(_are_same(before.realize(), after.realize()) for before, after in assigned.values()):
+        raise _refusal(_HAS_EFFECT)
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    are_constants = all(isinstance(x, kinds.ConstantVariable) for x in (first, second))
+    return first is second or (are_constants and first.value is second.value)
 
 
 _refusal = functools.partial(Refusal, cause=Cause.IMPURE_BLOCK)

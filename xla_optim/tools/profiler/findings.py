@@ -21,6 +21,9 @@ _NOTABLE_META_SHARE = 0.2
 _NOTABLE_STEP_SHARE, _NOTABLE_MS = 0.1, 2.0
 # No op takes longer to trace, so time beyond this goes to something else, such as loading data.
 _LONGEST_OP_MS = 0.5
+# Recording a graph takes so many times as long as tracing it, and Dynamo takes this long to start.
+_RECORDING_COST, _RECORDING_START_MS = 70, 3000
+_NOTABLE_OPS = 20
 _PURPOSES = {
     "logging": "the Trainer's logging",
     "evaluation": "the Trainer's evaluation",
@@ -189,7 +192,10 @@ def _capture_advice(report: Report, recorder: Recorder) -> list[Finding]:
     if swaps:
         message += f", and the optimizer, which the same command swaps, in {swapped:.1f} ms"
     saving = traced + swapped + sum(ms for x, ms in waits.items() if x.purpose == "mask")
-    return [Finding("capture", message, remedies.for_capture(), 1, saving_ms=saving)]
+    passes = max(recorder.backward_passes / (report.warmup.steps + report.steady.steps), 1)
+    recording = _RECORDING_START_MS + _RECORDING_COST * traced / passes * recorder.loss_graphs.count
+    steps = int(float(f"{max(recording / traced, 10):.1g}"))
+    return [Finding("capture", message, remedies.for_capture(steps), 1, saving_ms=saving)]
 
 
 def _transfer_finding(transfer: Transfer, tally: Tally, saving_ms: float) -> Finding:
@@ -246,6 +252,10 @@ def _uncaptured(report: Report, recorder: Recorder) -> list[Finding]:
         origin = None if caller == line else f"{display_path(line.file)}:{line.number}"
         message = f"traced on every call: {cause}"
         findings.append(Finding("uncaptured", message, remedy, 1, (), *caller, origin))
+    for name, ops in recorder.uncaptured_models.most_common():
+        if ops >= _NOTABLE_OPS:
+            message = f"{name} is not captured, and traces {plural(ops, 'op')} a step"
+            findings.append(Finding("uncaptured", message, remedies.for_uncaptured_model(), 1))
     return findings
 
 

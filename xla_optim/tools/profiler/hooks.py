@@ -140,6 +140,8 @@ def _as_phase(original: Function, phase: str, syncs: bool) -> Function:
         recorder = _current_recorder()
         if recorder is None:
             return original(*args, **kwargs)
+        if phase == "backward":
+            recorder.before_backward(args[0] if args else kwargs.get("tensors"))
         with recorder.phase(phase, syncs=syncs):
             return original(*args, **kwargs)
 

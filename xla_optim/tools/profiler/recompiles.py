@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from xla_optim.optimizer import Optimizer
 from xla_optim.tools.profiler.ledger import Transfer
+from xla_optim.tools.profiler.loss_graphs import Novelty
 from xla_optim.tools.profiler.probe import Call, Probe
 from xla_optim.tools.profiler.sites import Site
 from xla_optim.tools.profiler.tally import Tally
@@ -22,6 +24,10 @@ class Cause(NamedTuple):
     detail: str
     site: Site | None = None
     optimizer: type | None = None
+    is_sure: bool = False  # A probe of other steps may then add a line, but no other reason.
+
+    def refined_by(self, change: "Cause | None") -> "Cause":
+        return change if change and (not self.is_sure or change.reason == self.reason) else self
 
 
 _UNKNOWN = Cause("unknown", "the probed steps do not show what changed")
@@ -50,6 +56,7 @@ class Recompiles:
         self._baseline: Probe | None = None
         self._unexplained: list[tuple[int, int, Cause]] = []
         self._ongoing_cause: Cause | None = None
+        self._new_read: Cause | None = None  # In the last step.
         self._hyperparameters: Hyperparameters = {}
         self._transfers: set[Transfer] = set()
 
@@ -63,14 +70,18 @@ class Recompiles:
         settings: Hyperparameters,
         optimizer: type,
         probe: Probe | None,
+        novelty: Novelty | None,
     ) -> bool:
         """File a step. Returns whether probing the next one would help."""
+        guess = self._likely_cause(novelty, transfers, settings, optimizer)
+        self._new_read = (
+            guess if guess.reason == "new read" and guess is not self._new_read else None
+        )
         if late_compiles:
-            cause = _certain_cause(synced, transfers) or self._ongoing_cause
-            if cause is not None:
-                self._file(number, late_compiles, cause)
+            cause = _certain_cause(synced, transfers)
+            if cause or self._ongoing_cause:
+                self._file(number, late_compiles, cause or guess.refined_by(self._ongoing_cause))
             else:
-                guess = self._likely_cause(transfers, settings, optimizer)
                 self._unexplained.append((number, late_compiles, guess))
         if probe is not None and probe.whole_step:
             change = _first_change(self._baseline, probe) if self._baseline else None
@@ -87,7 +98,7 @@ class Recompiles:
     def file_unexplained(self, change: Cause | None = None) -> None:
         """Files the compiles that await a probe under the change it found, or else the guess."""
         for number, compiles, guess in self._unexplained:
-            self._file(number, compiles, change or guess)
+            self._file(number, compiles, guess.refined_by(change))
         self._unexplained.clear()
 
     def tallies(self) -> list[tuple[Cause, Tally]]:
@@ -101,19 +112,35 @@ class Recompiles:
         tally.add(number, compiles)
 
     def _likely_cause(
-        self, transfers: list[Transfer], settings: Hyperparameters, optimizer: type
+        self,
+        novelty: Novelty | None,
+        transfers: list[Transfer],
+        settings: Hyperparameters,
+        optimizer: type,
     ) -> Cause:
+        if novelty:
+            return Cause(*novelty, is_sure=novelty.reason == "shape")
         for transfer in transfers:
             if transfer not in self._transfers:
                 what = "host read" if transfer.kind == "sync" else f"fallback ({transfer.name})"
                 detail = f"probably because a new {what} split the graph"
-                return Cause("new read", detail, transfer.site, transfer.optimizer)
+                return Cause(
+                    "new read",
+                    detail,
+                    transfer.site,
+                    transfer.optimizer,
+                    is_sure=bool(transfer.purpose),
+                )
+        if self._new_read and self._new_read.is_sure:
+            return (
+                self._new_read
+            )  # The Trainer resets what it has logged, which the next step adds to.
         changes = [
             f"{name} went from {_brief(self._hyperparameters[name])} to {_brief(value)}"
             for name, value in settings.items()
             if self._hyperparameters.get(name, value) != value
         ]
-        if changes:
+        if changes and not issubclass(optimizer, Optimizer):  # Ours compile for no number.
             detail = f"possibly because {' and '.join(changes[:2])}"
             return Cause("hyperparameter", detail, optimizer=optimizer)
         return _UNKNOWN

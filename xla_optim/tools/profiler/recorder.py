@@ -18,6 +18,8 @@ from xla_optim.compat.tensors import is_xla
 from xla_optim.optimizer import Optimizer, groups_of
 from xla_optim.tools.profiler.counters import Meter
 from xla_optim.tools.profiler.ledger import Ledger, Transfer
+from xla_optim.tools.profiler.loss_graphs import LossGraphs
+from xla_optim.tools.profiler.module_calls import ModuleCalls
 from xla_optim.tools.profiler.op_ranking import OpRanking
 from xla_optim.tools.profiler.probe import Probe
 from xla_optim.tools.profiler.recompiles import Hyperparameters, Recompiles, hyperparameters
@@ -65,6 +67,8 @@ class Recorder:
         self.open_step = Step(1)
         self.live_gradient_bytes = 0  # At the sync of the last probed step.
         self.optimizer_clips = False
+        self.loss_graphs, self.backward_passes = LossGraphs(), 0
+        self.uncaptured_models: Counter[str] = Counter()  # The ops that each traced in a step.
         self.earlier_obstacles = set(obstacles.reported)
         # Called in place of the next update, if the script has caught `StopRequested`.
         self.on_stop_ignored: Callable[[], None] = lambda: None
@@ -75,6 +79,7 @@ class Recorder:
         self._meter = Meter()
         self._phases = [_Phase("forward")]
         self._probe: Probe | None = None
+        self._module_calls: ModuleCalls | None = None
         self._step_counts = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
         self._stepped: dict[int, torch.optim.Optimizer] = {}
         self._own_compiles, self._is_stopping = 0, False
@@ -119,6 +124,14 @@ class Recorder:
         if syncs and self._stepped and len(self._phases) == 1 and not inside_op:
             with self._off_the_clock():
                 self._next_step()
+
+    def before_backward(self, losses: object) -> None:
+        if xla_counters.are_available():
+            with self._off_the_clock():
+                if self._probe:
+                    self._probe.set_active(False)
+                self.backward_passes += 1
+                self.loss_graphs.look_at(losses)
 
     def enter_optimizer(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         if self._is_stopping:
@@ -172,6 +185,8 @@ class Recorder:
             if probe := self._probe:
                 probe.optimizer = self.stepping
                 probe.set_active(not self.reading and (probe.whole_step or bool(self.stepping)))
+            if self._module_calls:
+                self._module_calls.set_active(self._phases[-1].name == "forward")
             self._overhead += time.perf_counter() - self._paused_at
 
     def _end_segment(self) -> None:
@@ -266,6 +281,7 @@ class Recorder:
             settings=self._settings,
             optimizer=type(list(self._stepped.values())[-1]),
             probe=probe,
+            novelty=self.loss_graphs.close_step(),
         )
         if wants_probe and (self.used_dynamo or not self._request_probe(step.number + 1)):
             self.recompiles.file_unexplained()
@@ -289,6 +305,8 @@ class Recorder:
         if self.open_step.number in self._steps_to_probe:
             # torch.compile would trace the model again on seeing the probe.
             self._start_probe(whole_step=not self.used_dynamo)
+            if self.warmup_totals.captured_nodes + self.steady_totals.captured_nodes:
+                self._module_calls = ModuleCalls()
 
     def _start_probe(self, *, whole_step: bool) -> None:
         if xla_counters.are_available():
@@ -298,4 +316,8 @@ class Recorder:
         probe, self._probe = self._probe, None
         if probe is not None:
             probe.set_active(False)
+        calls, self._module_calls = self._module_calls, None
+        if calls is not None:
+            calls.set_active(False)
+            self.uncaptured_models = calls.traced_ops
         return probe

@@ -45,7 +45,10 @@ _RECOMPILES = {
     "no sync": "Call torch_xla.sync() after optimizer.step().",
     "data shape": _FIXED_SHAPES,
     "shape": "Pad inputs to a few fixed sizes, and drop or pad a short last batch.",
-    "constant": "Pass the number as a tensor on the device, or keep it fixed.",
+    "constant": (
+        "Pass the number as a tensor on the device, or keep it fixed. For the bounds of a slice, "
+        "use a mask, or slice on the CPU before the upload."
+    ),
     "branch": (
         "Run the same ops in every step, and choose between results with torch.where. A graph "
         "that serves only logging or evaluation compiles once, and needs no change."
@@ -83,11 +86,17 @@ def run_would_swap(optimizer: type) -> bool:
     return bool(match_of(optimizer)) and not constructors.is_active()
 
 
-def for_capture() -> str:
+def for_capture(steps: int) -> str:
     return (
         f"Run {_command('--capture')}, or call xla_optim.capture(model) once, so that they are "
-        "traced only the first time."
+        f"traced only the first time. Recording them pays after about {steps:,} steps."
     )
+
+
+def for_uncaptured_model() -> str:
+    if config.capture():
+        return "Call xla_optim.capture on it, if its shapes do not keep changing."
+    return f"Call xla_optim.capture on it too, or run {_command('--capture')}."
 
 
 def for_in_place(*, has_shim: bool) -> str:
@@ -166,8 +175,6 @@ def for_fallback(shape_from_data: bool, optimizer: type | None) -> str:
 
 
 def for_recompile(reason: str, optimizer: type | None) -> str:
-    if reason == "hyperparameter" and optimizer and issubclass(optimizer, Optimizer):
-        return _RECOMPILES["unknown"]
     return for_optimizer(optimizer) if optimizer else _RECOMPILES[reason]
 
 

@@ -58,6 +58,11 @@ class Patch(enum.Enum):
         "when torch's checkpointing first runs on XLA",
         "torch looks for the generator there",
     )
+    ACCELERATE_STATE = (
+        "accelerate's loader for XLA, and safetensors' search for shared tensors",
+        "under run, once they are imported",
+        "save_state and load_state would fail on XLA",
+    )
     MODULE_CALLS = (
         "the call of every nn.Module",
         "under run --capture",

@@ -13,6 +13,7 @@ import statistics
 import time
 from unittest import mock
 
+import checkpointing
 import torch
 import updates
 from remote import compile_for
@@ -106,6 +107,12 @@ def memory(args):
                 row(name, ", ".join(options), compiler, *cells)
 
 
+def recomputation(_):
+    header("gradient checkpointing", "XLA:GPU's temporary MB")
+    for title, program in checkpointing.programs():
+        row(title, f"{allocated_bytes(compile_for('a100', program)['buffers'])[2] / 2**20:.1f}")
+
+
 def allocated_bytes(assignment):
     """The bytes of the inputs, of the outputs that reuse no input, and of all other buffers."""
     inputs = outputs = temporary = 0
@@ -146,7 +153,9 @@ def host_ms(shapes):
     return statistics.median(times)
 
 
-TABLES = {table.__name__: table for table in (rules, features, muon, gpu, memory, packs)}
+TABLES = {
+    table.__name__: table for table in (rules, features, muon, gpu, memory, recomputation, packs)
+}
 
 parser = argparse.ArgumentParser(prog="python profiling/compilers", description=__doc__)
 parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))

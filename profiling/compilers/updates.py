@@ -88,6 +88,10 @@ def _program(build, shapes, dtype, steps):
         for param in params:
             param.grad = None  # Or clipped gradients would be outputs too.
         torch_xla.sync(wait=True)
+    return last_program()
+
+
+def last_program():
     newest = max(Path(_dumps.name).glob("*before_optimizations.txt"))
     module = newest.name.partition(".")[0]
     for path in set(Path(_dumps.name).iterdir()) - set(Path(_dumps.name).glob(f"{module}.*.txt")):

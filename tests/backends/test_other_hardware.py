@@ -73,3 +73,9 @@ def test_launches_on_a_gpu():
     for theirs, ours, guarded in rows:
         assert ours <= 0.1 * theirs
         assert guarded <= 0.5 * theirs
+
+
+@pytest.mark.xla
+def test_torchs_checkpointing_saves_as_much_memory_as_torch_xlas():
+    none, torch_xlas, *ours = (float(row[1]) for row in figures("--tables", "recomputation"))
+    assert torch_xlas < none / 2 and len(ours) == 3 and max(ours) <= torch_xlas

@@ -141,6 +141,7 @@ def test_a_step_that_would_gain_from_capture(kind, read):
     report = profile_of(kind, read=read)
     [advice] = [x for x in report.advice if x.kind == "capture"]
     assert "`xla-optim run --capture " in advice.remedy and "capture(model)" in advice.remedy
+    assert re.search(r"pays after about [\d,]+ steps", advice.remedy)
     assert len(of_kind(report, "sync")) == read
     assert report.steady.captured_nodes == 0 and report.steady.traced_ops > 7 * 300
     assert "Nothing is captured" in str(report) and report.uncaptured == []
@@ -270,3 +271,37 @@ def test_one_cause_with_one_remedy_is_shown_once():
     assert {"recompile", "fallback"} <= {finding.kind for finding in report.findings}
     assert len(of_kind(report, "fallback")) == 1
     assert str(report).count("Remedy: Use xla_optim.Rprop") == 1 and "1 finding:" in str(report)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, xla_optim.AdamW])
+def test_slices_that_move_are_blamed_and_not_the_schedule(kind):
+    training = Training.uncompiled(kind, lr=0.01)
+
+    def cutmix(loss, step):
+        training.optimizer.param_groups[0]["lr"] *= 0.9
+        mixed = training.sample()
+        mixed[step : 2 * step + 7] = 0
+        return loss * mixed.sum()
+
+    with profile() as report:
+        training.run(24, cutmix)  # More steps than can be probed.
+    found = of_kind(report, "recompile")
+    assert sum(x.count for x in found) == 22
+    assert all("bounds of a slice" in x.remedy and "lr" not in x.message for x in found), found
+
+
+def test_a_frozen_model_that_is_still_traced_is_named():
+    def network(name):
+        layers = [torch.nn.Linear(4, 4) for _ in range(20)]
+        return type(name, (torch.nn.Sequential,), {})(*layers).to("xla")
+
+    encoder, model = network("Encoder").requires_grad_(False), xla_optim.capture(network("Trained"))
+    optimizer = xla_optim.SGD(model.parameters())
+    with profile() as report:
+        for _ in range(4):
+            model(encoder(torch.ones(2, 4).to("xla"))).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            sync()
+    assert report.steady.captured_nodes == 4
+    assert [x.message.partition(",")[0] for x in report.uncaptured] == ["Encoder is not captured"]

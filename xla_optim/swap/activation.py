@@ -10,7 +10,15 @@ from xla_optim import config, shim
 from xla_optim.compat import xla_runtime
 from xla_optim.imports import after_import
 from xla_optim.libraries.table import MATCHES
-from xla_optim.swap import checkpointing, clipping, constructors, forced, startup, unswapped
+from xla_optim.swap import (
+    accelerate,
+    checkpointing,
+    clipping,
+    constructors,
+    forced,
+    startup,
+    unswapped,
+)
 
 
 def swap_optimizers(*, capture: bool = False, options: Mapping[str, Any] | None = None) -> None:
@@ -34,6 +42,8 @@ def swap_optimizers(*, capture: bool = False, options: Mapping[str, Any] | None 
     clipping.swap()
     if xla_runtime.installed_version():
         checkpointing.swap()
+        after_import("accelerate.data_loader", accelerate.mend_loader)
+        after_import("safetensors.torch", accelerate.mend_safetensors)
     after_import("torch_xla", _after_torch_xla)
 
 

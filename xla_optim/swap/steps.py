@@ -43,7 +43,8 @@ class Originals:
 
     def is_foreign(self, method: Any) -> bool:
         """Whether it is, or wraps, code from outside its library, which we would not run."""
-        if not getattr(method, "__globals__", {}).get("__name__", "").startswith(self._homes):
+        home = getattr(method, "__globals__", {}).get("__name__", "")
+        if not f"{home}.".startswith(self._homes):
             return True
         return hasattr(method, "__wrapped__") and self.is_foreign(method.__wrapped__)
 

@@ -157,7 +157,10 @@ def _as_read(original: Function, spelling: str, may_read: Callable[..., bool]) -
             return original(*args, **kwargs)
         # Reading a row of packed state compiles a slice.
         is_ours = isinstance(args[0], torch.Tensor) and packs.is_row(args[0])
-        with recorder.host_read(spelling), xla_runtime.own_programs() if is_ours else nullcontext():
+        with (
+            recorder.host_read(spelling, args[0]),
+            xla_runtime.own_programs() if is_ours else nullcontext(),
+        ):
             return original(*args, **kwargs)
 
     return run_as_read

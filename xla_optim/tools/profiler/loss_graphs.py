@@ -38,29 +38,34 @@ class LossGraphs:
     def count(self) -> int:
         return max(len(self._digests), 1)
 
-    def look_at(self, losses: object) -> None:
-        """Call it before the backward pass. Only a graph with a new hash is printed and read."""
+    def look_at(self, losses: object, *, is_read: bool = False) -> None:
+        """Call it before the backward pass, and before a read, which may compute the loss.
+
+        Only a graph with a new hash is printed.
+        """
         for loss in tree_leaves(losses)[:1]:
             if isinstance(loss, Tensor) and is_xla(loss) and is_plain(loss):
                 found = xla_runtime.pending_graph_hash(loss)
                 if found and found not in self._hashes and len(self._hashes) < _MOST_GRAPHS:
                     self._hashes.add(found)
-                    self._compare(xla_runtime.pending_graph_text(loss))
+                    self._compare(xla_runtime.pending_graph_text(loss), is_read)
 
     def close_step(self) -> Novelty | None:
         novelty, self._novelty = self._novelty, None
         return novelty
 
-    def _compare(self, text: str) -> None:
+    def _compare(self, text: str, is_read: bool) -> None:
         nodes = [_Node(*found) for found in _NODE.findall(text)]
         forms = [_sizes(node.form) for node in nodes if node.op == _INPUT]
-        if (digest := hash(tuple(nodes))) not in self._digests and self._latest:
-            fresh = [form for form in forms if form not in self._input_forms and form != "()"]
-            shape = Novelty("shape", f"an input has the new shape {fresh[0]}") if fresh else None
-            self._novelty = shape or self._novelty or _difference(self._latest, nodes)
-        self._digests.add(digest)
+        fresh = [form for form in forms if form not in self._input_forms and form != "()"]
+        if fresh and self._input_forms:
+            self._novelty = Novelty("shape", f"an input has the new shape {fresh[0]}")
         self._input_forms.update(forms)
-        self._latest = nodes
+        if not is_read:
+            if (digest := hash(tuple(nodes))) not in self._digests and self._latest:
+                self._novelty = self._novelty or _difference(self._latest, nodes)
+            self._digests.add(digest)
+            self._latest = nodes
 
 
 def _difference(before: list[_Node], after: list[_Node]) -> Novelty:

@@ -156,12 +156,16 @@ class Recorder:
                 self._phases.pop()
 
     @contextmanager
-    def host_read(self, spelling: str) -> Iterator[None]:
+    def host_read(self, spelling: str, tensors: object) -> Iterator[None]:
         """Credit whatever the block reads from the device to the calling line."""
         with self._off_the_clock():
             self._book_events(self.ledger.counted, "", self._phases[-1].site)
             self._forget_failed_step()
             self.reading = True
+            if self._probe:
+                self._probe.set_active(False)
+            if not self.stepping:
+                self.loss_graphs.look_at(tensors, is_read=True)
         start = time.perf_counter()
         try:
             yield

@@ -5,6 +5,8 @@ import enum
 import functools
 import os
 import sysconfig
+import types
+from typing import Any
 
 import torch
 
@@ -39,6 +41,19 @@ def owner_of(path: str) -> Owner:
     if _INSTALLED in path or path == "<string>":
         return Owner.LIBRARY
     return Owner.PLUMBING if path.startswith(_STANDARD_LIBRARY) else Owner.USER
+
+
+def is_standard(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY) and _INSTALLED not in path
+
+
+def caller_at(file: str, line: int, name: str, names: dict[str, Any]) -> Any:
+    """A function that calls `function(*args, **keywords)` as if from that line."""
+    code = _CALL.__code__.replace(co_filename=file, co_firstlineno=line, co_name=name)
+    return types.FunctionType(code, names)
+
+
+_CALL = lambda function, args, keywords: function(*args, **keywords)  # noqa: E731
 
 
 def display_path(path: str) -> str:

@@ -24,7 +24,7 @@ def results(folder, flags, *names):
 def test_checkpointing_and_8_bit_optimizers_work_with_and_without_capture(tmp_path):
     others = ("trainers_names", "cached_ranking", "accelerate_state")
     usual = results(tmp_path, [], "diffusion", "sft", *others)
-    captured = results(tmp_path, ["--capture"], "diffusion", "sft")
+    captured = results(tmp_path, ["--capture"], "diffusion", "sft", "dpo")
 
     for name in ("sft", "diffusion"):
         losses = usual[name]["losses"]
@@ -38,6 +38,8 @@ def test_checkpointing_and_8_bit_optimizers_work_with_and_without_capture(tmp_pa
     # The frozen encoders are captured too.
     assert captured["diffusion"]["traced"] < usual["diffusion"]["traced"] / 10
     assert captured["warnings of diffusion"] == []
+    assert len(captured["warnings of sft"]) <= 1 and len(captured["warnings of dpo"]) <= 1
+    assert captured["dpo"][-1] < captured["dpo"][0]
 
     assert list(usual["trainers_names"].values()) == [5, 0, 6, 0]
     first_pass, second_pass = usual["cached_ranking"]

@@ -20,8 +20,8 @@ from typing import Any
 import torch
 
 from xla_optim import config
-from xla_optim.compat import aten, xla_graphs
-from xla_optim.compat.dynamo import functions
+from xla_optim.compat import aten, xla_graphs, xla_marks
+from xla_optim.compat.dynamo import functions, messages
 from xla_optim.compat.dynamo.limits import AllowList
 from xla_optim.source_files import TORCH, Owner, owner_of
 
@@ -53,6 +53,7 @@ _CODE = _words(
 )
 _CONTEXTS = _words(
     "TorchCtxManagerClass GradMode AutocastMode NullContext WithExitFunction TorchFunctionMode"
+    " Scope"
 )
 # These model nothing: they mark a gap, or a value that is not read until Python runs again.
 _MARKERS = _words("LazyTracker Null Deleted Unknown SkipFunction")
@@ -141,7 +142,11 @@ def is_op(target: Any) -> bool:
     """Whether it only computes or overwrites values. Custom ops run on every call, as usual."""
     if isinstance(target, str):
         return target in TENSOR_METHODS or aten.computes_values(target)
-    if functions.is_application(target):
+    if (
+        functions.is_application(target)
+        or messages.is_message(target)
+        or xla_marks.is_sharding_op(target)
+    ):
         return True
     if inspect.isfunction(target):
         is_method = getattr(torch.Tensor, target.__name__, None) is target

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from xla_optim.compat import function_modes
 from xla_optim.compat.dynamo import frames as dynamo
 from xla_optim.compat.dynamo.breaks import Break, Cause
-from xla_optim.source_files import PACKAGE, TORCH, Owner, owner_of
+from xla_optim.source_files import PACKAGE, TORCH, Owner, is_standard, owner_of
 
 # The code that Dynamo starts from, and the models that the benchmark captures.
 _OURS_TO_COMPILE = (f"{PACKAGE}capturing/entry_frames.py", f"{PACKAGE}tools/bench/")
@@ -22,6 +22,10 @@ _OURS_TO_COMPILE = (f"{PACKAGE}capturing/entry_frames.py", f"{PACKAGE}tools/benc
 _TRANSPARENT = ("__torch_function__", "captured", "__call__", "__get__")
 _STEPPERS = (torch.optim.Optimizer, LRScheduler, GradScaler)
 _METHOD_WRAPPER = torch.optim.Optimizer.zero_grad.__code__  # torch's, which turns Dynamo off.
+# torch_xla's scan traces one layer for all, with tracers of its own, and leaves nothing to save.
+_SCAN_FILES = tuple(
+    f"{os.sep}torch_xla{os.sep}experimental{os.sep}{x}.py" for x in ("scan", "scan_layers")
+)
 _STEP_FILES = (f"{TORCH}optim/", f"{TORCH}nn/utils/clip_grad.py")
 _STEP_CODES = tuple(
     function.__code__
@@ -61,13 +65,20 @@ def is_kept_out(code: CodeType, owner: type | None) -> bool:
     is_steppers = owner is not None and issubclass(owner, _STEPPERS)
     if is_steppers and (hasattr(owner, code.co_name) or code is _METHOD_WRAPPER):
         return True
-    return code in _STEP_CODES or code.co_filename.startswith(_STEP_FILES)
+    file = code.co_filename
+    return code in _STEP_CODES or file.startswith(_STEP_FILES) or file.endswith(_SCAN_FILES)
 
 
 @functools.lru_cache(maxsize=1024)
 def starts_no_graph(code: CodeType) -> bool:
     is_large = code.co_name == "forward" and code.co_filename in _LARGE_MODULES
     return dynamo.is_library_code(code) and not is_large
+
+
+def only_passes_calls_on(code: CodeType) -> bool:
+    """Whether a frame that Python has entered is torch_xla's, or the standard library's."""
+    file = code.co_filename
+    return f"{os.sep}torch_xla{os.sep}" in file or is_standard(file)
 
 
 def is_known_mode(mode: object) -> bool:

@@ -49,7 +49,9 @@ class CapturedCall:
 
     def __init__(self, module: nn.Module, strict: bool) -> None:
         self._module = weakref.ref(module)
-        self._compiled = compiler(strict=strict).compile(entry_frames.caller_for(type(module)))
+        self._compiled = compiler(strict=strict).compile_while_it_pays(
+            entry_frames.caller_for(type(module))
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
@@ -96,7 +98,7 @@ def _can_record() -> bool:
 
 
 def _capture_function(function: Callable[..., Any], strict: bool) -> Callable[..., Any]:
-    compiled = compiler(strict=strict).compile(function)
+    compiled = compiler(strict=strict).compile_while_it_pays(function)
 
     @functools.wraps(function)
     def captured(*args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from xla_optim.capturing import allowed, boundaries, obstacles, screening
+from xla_optim.capturing import allowed, boundaries, obstacles, payoff, screening
 from xla_optim.capturing.guards import ExtraGuards
 from xla_optim.capturing.modes import restored_on_error
 from xla_optim.capturing.obstacles import Line, Obstacle, Reason, lines_of
@@ -83,6 +83,22 @@ class Compiler:
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self._call, self._decorate(function))
 
+    def compile_while_it_pays(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled, judge = self.compile(function), payoff.Judge()
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if judge.has_given_up:
+                return function(*args, **kwargs)
+            outer, payoff.running.counts = payoff.running.counts, (counts := payoff.Counts())
+            try:
+                result = compiled(*args, **kwargs)
+            finally:
+                payoff.running.counts = outer
+            judge.note(counts)
+            return result
+
+        return call
+
     def _call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = running.compiler, running.unconfirmed
         try:
@@ -97,16 +113,17 @@ class Compiler:
             running.compiler, running.unconfirmed = outer
 
     def _backend(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        self._objection = screening.find_handled(graph, examples)
         self._latest = CapturedGraph(graph, self._report)
+        self._objection = screening.find_handled(graph, examples)
         return self._latest.run
 
     def _on_frame(self, frame: dynamo.Frame) -> Any:
         code, first = frame.code, frame.first_argument()
+        payoff.running.counts.frames += 1
         if boundaries.is_kept_out(code, type(first)) or boundaries.is_ours(code):
             return frame.run_as_python(and_callees=True)
         # A comprehension is a frame of its own only in code that already runs as Python.
-        if "/torch_xla/" in code.co_filename or code.co_name in _COMPREHENSIONS:
+        if boundaries.only_passes_calls_on(code) or code.co_name in _COMPREHENSIONS:
             return frame.run_as_python()
         if boundaries.starts_no_graph(code):
             return frame.leave_to_dynamo()

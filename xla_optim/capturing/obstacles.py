@@ -1,6 +1,7 @@
 """Tells the user, once for each line, what cannot be recorded and what to do about it."""
 
 import enum
+import os
 import re
 import traceback
 import warnings
@@ -9,12 +10,11 @@ from typing import NamedTuple
 
 from torch import fx
 
-from xla_optim.source_files import PACKAGE, TORCH, Owner, owner_of
+from xla_optim.source_files import PACKAGE, TORCH, Owner, display_path, owner_of
 
-_NEVER_BLAMED = (PACKAGE + "capturing", PACKAGE + "compat", TORCH, "<frozen", "<eval_with_key")
+_NEVER_BLAMED = (PACKAGE, TORCH)
 _IN_A_LIBRARY = (
-    "That line is in a library. Turn off the feature that leads there, or capture only the "
-    "submodules that do not reach it."
+    "That is in {}, so it needs no change of yours. The code around it is still recorded."
 )
 _MOVE_IT_OUT = "Move that code out of the captured call, or capture the modules around it."
 _NARROW_IT = "Capture only the modules that this does not concern."
@@ -25,7 +25,8 @@ class Line(NamedTuple):
     number: int
 
     def is_users(self) -> bool:
-        return owner_of(self.file) is Owner.USER or self.file == "<string>"
+        is_generated = self.file.startswith("<eval_with_key")
+        return (owner_of(self.file) is Owner.USER and not is_generated) or self.file == "<string>"
 
 
 class Reason(enum.Enum):
@@ -104,8 +105,12 @@ class Obstacle(NamedTuple):
     stack: Sequence[Line] = ()  # With the innermost line last.
 
     def at(self, node: fx.Node) -> "Obstacle":
-        found = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
-        return self._replace(stack=[Line(file, int(number)) for file, number in found])
+        return self._replace(stack=stack_of(node))
+
+
+def stack_of(node: fx.Node) -> list[Line]:
+    found = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
+    return [Line(file, int(number)) for file, number in found]
 
 
 class Refused(Exception):
@@ -140,16 +145,33 @@ reported: dict[Line, Report] = {}
 
 def report(obstacle: Obstacle, *, strict: bool) -> None:
     stack = [*lines_of(traceback.extract_stack()), *obstacle.stack]
-    lines = [line for line in stack if not line.file.startswith(_NEVER_BLAMED)] or stack
+    lines = [x for x in stack if x.is_users() or _library_of(x)] or stack
     line = caller = lines[-1]
     cause, remedy = obstacle.reason.value
     cause, place = cause.format(obstacle.detail), f"{line.file}:{line.number}"
-    if not line.is_users():
-        caller, remedy = next(filter(Line.is_users, reversed(lines)), line), _IN_A_LIBRARY
+    if library := _library_of(line):
+        caller, remedy = (
+            next(filter(Line.is_users, reversed(lines)), line),
+            _IN_A_LIBRARY.format(library),
+        )
         place += f", called from {caller.file}:{caller.number}"
     if strict:
         raise RuntimeError(f"xla_optim.capture cannot record {place}: {cause}. {remedy}")
-    if line not in reported:
-        reported[line] = Report(obstacle.reason, cause, remedy, caller)
+    if line in reported:
+        return
+    # The profiler lists them all. Dynamo meets one cause again in each call that leads to it.
+    is_told = any(x in reported for x in lines) or (
+        library and library in map(_library_of, reported)
+    )
+    reported[line] = Report(obstacle.reason, cause, remedy, caller)
+    if not is_told:
         message = f"xla_optim.capture traces {place} on every call: {cause}. {remedy}"
         warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
+
+
+def _library_of(line: Line) -> str | None:
+    """The installed package that holds the line, unless that only passes calls on."""
+    is_installed = owner_of(line.file) in (Owner.LIBRARY, Owner.FRAMEWORK) and not line.is_users()
+    if not is_installed or line.file.startswith(_NEVER_BLAMED):
+        return None
+    return display_path(line.file).partition(os.sep)[0].removesuffix(".py")

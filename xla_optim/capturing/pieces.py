@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from xla_optim.capturing import obstacles, screening, subgraphs
+from xla_optim.capturing import host_scalars, obstacles, payoff, running, screening, subgraphs
 from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reason, Reporter
 from xla_optim.capturing.recording import Recording
@@ -38,7 +38,9 @@ class CapturedGraph:
     def __init__(self, graph: fx.GraphModule, report: Reporter) -> None:
         self.usage = Usage(screening.input_forms(graph), weakref.ref(self))
         self._report = report
-        unrecordable = screening.find_by_inspection(graph)
+        self._messages = screening.take_messages(graph)
+        host_scalars.upload_first(graph)
+        unrecordable = screening.put_idle_marks_last(graph) | screening.find_by_inspection(graph)
         self._obstacles = [obstacle for obstacle in unrecordable.values() if obstacle]
         self._run = _split(graph, unrecordable, report)
 
@@ -47,6 +49,9 @@ class CapturedGraph:
             for obstacle in self._obstacles:
                 self._report(obstacle)
         self.usage.calls += 1
+        payoff.running.counts.graphs += 1
+        for give in self._messages:
+            give()
         return self._run(*inputs)
 
 
@@ -56,6 +61,8 @@ class _Piece:
     def __init__(self, graph: fx.GraphModule, report: Reporter) -> None:
         self._graph, self._report = graph, report
         self._folded = subgraphs.with_checkpoints(graph)
+        self._run_as_usual = running.runner_of(self._folded)
+        self._size = len(screening.operations(graph))
         self._variants: dict[object, _Run] = {}
         # Some ops give integers that are narrower on the device than their dtype says.
         examples = (dynamo.example_of(x) for x in graph.graph.nodes if x.op == "placeholder")
@@ -75,15 +82,23 @@ class _Piece:
         try:
             unrecordable = screening.find_by_trial(self._graph, inputs)
             if not unrecordable:
-                return functools.partial(replay, Recording(self._folded, inputs, self._report))
+                return functools.partial(
+                    self._replay, Recording(self._folded, inputs, self._report)
+                )
         except Exception as error:
             return functools.partial(self._as_usual, obstacles.of_error(error))
         for obstacle in filter(None, unrecordable.values()):
             self._report(obstacle)
         return _split(self._graph, unrecordable, self._report)
 
+    def _replay(self, recording: Recording, *inputs: Tensor) -> Sequence[Any]:
+        counts = payoff.running.counts
+        counts.replays += 1
+        counts.recorded_ops += self._size
+        return replay(recording, *inputs)
+
     def _as_usual(self, obstacle: Obstacle, *inputs: Tensor) -> Sequence[Any]:
-        results: Sequence[Any] = self._folded.forward(*inputs)  # The user's own error comes first.
+        results: Sequence[Any] = self._run_as_usual(*inputs)  # The user's own error comes first.
         self._report(obstacle.at(screening.operations(self._graph)[0]))
         return results
 
@@ -113,7 +128,7 @@ def _split(graph: fx.GraphModule, unrecordable: Collection[fx.Node], report: Rep
     stages = []
     for is_usual, group in groups:
         part, inputs, outputs = subgraphs.extract(graph, group, constants)
-        run = part.forward if is_usual or not inputs else _Piece(part, report).run
+        run = running.runner_of(part) if is_usual or not inputs else _Piece(part, report).run
         stages.append(_Stage(run, inputs, outputs))
     arguments = [node for node in nodes if node.op == "placeholder"]
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
-from xla_optim.capturing import dependencies, obstacles, screening
+from xla_optim.capturing import dependencies, obstacles, running, screening, subgraphs
 from xla_optim.capturing.dependencies import members
 from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reason, Refused, Reporter
@@ -47,6 +47,7 @@ class Recording:
         self.saved_results: list[int] = []
         self.viewed_inputs: list[int] = []  # Those of which autograd saves only views.
         self.activations_among_results: dict[int, int] = {}
+        self.reseeds, self.run_as_usual = subgraphs.reseeds(graph), running.runner_of(graph)
         self._report = report
         self._backwards: dict[object, _Backward | Obstacle] = {}
         Trace.run(self.device, functools.partial(self._trace_both_passes, inputs))

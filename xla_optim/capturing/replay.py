@@ -30,7 +30,7 @@ def replay(recording: Recording, *inputs: Tensor) -> Sequence[Any]:
         storages = Counter(map(storage_id, inputs))
         if any(storages[storage_id(inputs[i])] > 1 for i in recording.written):
             recording.report(Obstacle(Reason.SHARED_INPUTS))
-            return recording.graph.forward(*inputs)  # type: ignore[no-any-return]
+            return recording.run_as_usual(*inputs)
     device, first_seed, seed = recording.device, 0, None
     if recording.draws:
         first_seed, seed = xla_random.running_seed(device), xla_random.seed_tensor(device)
@@ -197,6 +197,8 @@ class _BackwardPass:
     def receive(self, result: int, cotangent: Tensor, tokens: list[Tensor]) -> list[Tensor | None]:
         """What to send along each edge of the result's node."""
         self._forward.check(result)
+        if self._recording.reseeds:
+            xla_random.make_running_seed_the_base(self._recording.device)
         groups, nearest = self._forward.wiring.edges[result]
         if not (self._obstacle and autograd.is_partial_pass()):
             self.passed_steps |= self._recording.reaches[result].saving_steps

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 from xla_optim.capturing.allowed import is_deterministic
 from xla_optim.capturing.modes import Modes
 from xla_optim.capturing.obstacles import Obstacle, Reason
-from xla_optim.compat import autograd, xla_counters, xla_graphs, xla_random
+from xla_optim.compat import autograd, xla_counters, xla_graphs, xla_marks, xla_random, xla_runtime
 from xla_optim.compat.dynamo import frames as dynamo
-from xla_optim.compat.dynamo import handlers
+from xla_optim.compat.dynamo import handlers, messages
 from xla_optim.compat.tensors import storage_id
 
 # Operations that must run as usual. Those that deserve no warning, such as views, map to None.
@@ -31,17 +31,50 @@ def operations(graph: fx.GraphModule) -> list[fx.Node]:
     return [x for x in nodes if x.op not in ("placeholder", "output")]
 
 
-def host_constants(graph: fx.GraphModule) -> set[fx.Node]:
-    """CPU tensors that are made from numbers alone and never changed. Any piece may make them."""
+def take_messages(graph: fx.GraphModule) -> list[Callable[[], None]]:
+    """Removes the ops that log or warn. They need no tensor, so they can run before the rest."""
+    nodes = [node for node in graph.graph.nodes if messages.is_message(node.target)]
+    found: list[Any] = [node.target for node in nodes]
+    for node in nodes:
+        graph.graph.erase_node(node)
+    return found
+
+
+def put_idle_marks_last(graph: fx.GraphModule) -> Unrecordable:
+    """A sharding that no later op reads is left out of recordings.
+
+    torch_xla drops it unless the tensor lives until the sync, and then XLA must not see it either.
+    """
+    places, idle = {node: place for place, node in enumerate(graph.graph.nodes)}, []
+    *_, end = places
+    for node in (x for x in places if xla_marks.is_sharding_op(x.target)):
+        if all(places[x] <= places[node] or x is end for x in node.all_input_nodes[0].users):
+            end.prepend(node)
+            idle.append(node)
+    return dict.fromkeys(idle)
+
+
+def host_constants(graph: fx.GraphModule, *, from_inputs: bool = False) -> set[fx.Node]:
+    """CPU tensors that are made from numbers alone and never changed. Any piece may make them.
+
+    With `from_inputs`, also the graph's own CPU inputs, and what is made from those.
+    """
     found: set[fx.Node] = set()
     for node in graph.graph.nodes:
         value = dynamo.example_of(node)
-        if node.op == "placeholder" or not (isinstance(value, Tensor) and value.is_cpu):
+        if not (isinstance(value, Tensor) and value.is_cpu):
             continue
         is_fixed = not (value.requires_grad or value.is_inference() or autograd.version(value))
-        if is_fixed and found.issuperset(node.all_input_nodes) and is_deterministic(node.target):
+        if node.op == "placeholder":
+            found.update([node] * (is_fixed and from_inputs))
+        elif is_fixed and found.issuperset(node.all_input_nodes) and is_deterministic(node.target):
             found.add(node)
     return found
+
+
+def upload(scalar: Tensor, device: torch.device) -> Tensor:
+    """An op of ours, which always runs as usual."""
+    return xla_runtime.upload(scalar, device)
 
 
 def is_tuple(node: Any) -> bool:
@@ -70,6 +103,8 @@ def find_by_inspection(graph: fx.GraphModule) -> Unrecordable:
         on_xla = [x for x in tensors if x.device.type == "xla"]
         if any(isinstance(x, torch.SymInt) for x in [*values, *sizes]):
             unrecordable[node] = Obstacle(Reason.DYNAMIC_SHAPE).at(node)
+        elif node.target is upload:
+            unrecordable[node] = None
         elif len({x.device for x in tensors}) > 1:
             unrecordable[node] = Obstacle(Reason.OFF_DEVICE).at(node)
         elif xla_graphs.is_custom_op(node.target):
@@ -165,6 +200,9 @@ class _TrialRun(fx.Interpreter):
         if n not in self._operations:
             return super().run_node(n)
         operands = _tensors([self.env[x] for x in n.all_input_nodes])
+        if xla_marks.is_sharding_op(n.target) and not self._is_computed_here(operands[0]):
+            self._unrecordable.setdefault(n)  # The mark would move that tensor's data.
+            return operands[0]
         versions = list(map(autograd.version, operands))
         value = super().run_node(n)
         self._check_host_work(n)
@@ -179,6 +217,9 @@ class _TrialRun(fx.Interpreter):
                 check = functools.partial(self._check_gradient, n)
                 self._hooks.enter_context(step.register_hook(check))
         return value
+
+    def _is_computed_here(self, tensor: Tensor) -> bool:
+        return storage_id(tensor) not in self._input_of and xla_runtime.is_pending([tensor])
 
     def _check_host_work(self, node: fx.Node) -> None:
         before, self._host_work = self._host_work, xla_counters.host_work()

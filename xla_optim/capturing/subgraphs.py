@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from xla_optim.capturing import screening
+from xla_optim.capturing import running, screening
 from xla_optim.compat import recomputation
 from xla_optim.compat.dynamo.regions import Region, region_of
+
+_RESEEDS = "xla_optim reseeds"
 
 
 def extract(
@@ -45,7 +47,7 @@ def with_checkpoints(graph: fx.GraphModule) -> fx.GraphModule:
             continue
         part, inputs, outputs = extract(graph, nodes, constants)
         call = folded.call_function(_checkpointed(part, region), tuple(map(copy_of, inputs)))
-        call.stack_trace = nodes[0].stack_trace
+        call.stack_trace, call.meta[_RESEEDS] = nodes[0].stack_trace, region.reseeds
         for place, node in enumerate(outputs):
             copies[node] = folded.call_function(operator.getitem, (call, place))
             copies[node].stack_trace = node.stack_trace
@@ -53,10 +55,16 @@ def with_checkpoints(graph: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(graph, folded)
 
 
+def reseeds(folded: fx.GraphModule) -> bool:
+    return any(node.meta.get(_RESEEDS) for node in folded.graph.nodes)
+
+
 def _checkpointed(part: fx.GraphModule, region: Region) -> Callable[..., Any]:
+    run = running.runner_of(part)
+
     def checkpointed(*inputs: Tensor) -> Any:
         return recomputation.behind_barriers(
-            part.forward, *inputs, use_reentrant=False, preserve_rng_state=region.keeps_seed
+            run, *inputs, use_reentrant=False, preserve_rng_state=region.keeps_seed
         )
 
     return checkpointed

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from xla_optim.capturing.obstacles import Reason, Refused
+from xla_optim.capturing.running import Labelling
 from xla_optim.compat import spmd, xla_graphs, xla_runtime, xla_writes
 from xla_optim.compat.xla_builder import Computation
 
@@ -124,10 +125,10 @@ def _is_awkward(output: Tensor) -> bool:
     return is_index or xla_runtime.device_type(output)[0] != output.dtype
 
 
-class _Watching(fx.Interpreter):
+class _Watching(Labelling):
     def __init__(self, graph: fx.GraphModule, watch: Callable[[Any], None]) -> None:
         super().__init__(graph)
-        self._watch, self.extra_traceback = watch, False
+        self._watch = watch
 
     def run_node(self, n: fx.Node) -> Any:
         self._watch(value := super().run_node(n))

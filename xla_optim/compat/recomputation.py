@@ -82,10 +82,8 @@ class _Block:
             self._has_run = True
             return self._function(*args, **kwargs)
         copies = {id(x): x.clone() for x in (*args, *kwargs.values()) if _is_ordinary(x)}
-        if copies:
-            with torch.no_grad():
-                tied = [gradient.clone() for gradient in self.gradients]
-                xla_runtime.bindings()._xla_optimization_barrier_([*copies.values(), *tied])
+        tied = [gradient.detach().clone() for gradient in self.gradients]
+        xla_runtime.put_behind_barrier([*copies.values(), *tied] if copies else [])
         with contextlib.ExitStack() as surroundings:
             for kind, dtype in self._autocasts:
                 surroundings.enter_context(torch.autocast(kind, dtype))

@@ -22,6 +22,7 @@ from xla_optim.compat.xla_writes import without_wrappers
 _T = TypeVar("_T")
 _PURE_OPS = ("xla.einsum_linear_forward", "xla.flash_attention", "xla.gmm", "xla.quantized_matmul")
 _MARKS = ("xla.dynamo_mark_sharding", "xla.aot_mark_sharding", "xla.dynamo_set_buffer_donor_")
+_THREAD = "xla_optim.capture"
 _SHARED_SCALAR = -1  # The id of a number in torch_xla's cache of scalars.
 
 
@@ -84,12 +85,16 @@ def trace_in_isolation(
             outcome.set_exception(failure) if failure else outcome.set_result(cast(_T, result))
 
     try:
-        threading.Thread(target=run, name="xla_optim.capture").start()
+        threading.Thread(target=run, name=_THREAD).start()
         return outcome.result()
     except BaseException:
         if not outcome.cancel():
             outcome.exception()  # Waits.
         raise
+
+
+def is_in_isolation() -> bool:
+    return threading.current_thread().name == _THREAD
 
 
 def _old_collections() -> list[int]:

@@ -36,6 +36,10 @@ def move_to(device: torch.device, seed: int) -> None:
     set_seeds(seed, name)
 
 
+def make_running_seed_the_base(device: torch.device) -> None:
+    bindings()._xla_set_rng_seed(running_seed(device), str(device))
+
+
 def seed_tensor(device: torch.device) -> Tensor:
     """The running seed on the device. The next draws are computed from this very tensor."""
     move_to(device, running_seed(device))

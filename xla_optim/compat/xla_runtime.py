@@ -168,6 +168,13 @@ def pending_graph_text(tensor: Tensor) -> str:
     return str(bindings()._get_xla_tensors_text([tensor]))
 
 
+def put_behind_barrier(tensors: list[Tensor]) -> None:
+    """In place. XLA moves no op across an optimization barrier."""
+    if tensors:
+        with torch.no_grad():
+            bindings()._xla_optimization_barrier_(tensors)
+
+
 def compute(tensors: list[Tensor]) -> None:
     """Turn these tensors, and no others, into device data."""
     with own_programs():

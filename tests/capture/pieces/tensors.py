@@ -23,6 +23,19 @@ def a_result_that_is_given_a_gradient():
 
 
 @piece
+def a_scope():
+    import torch_xla.debug.profiler as xp
+
+    names = ["first"]
+
+    def use(h):
+        with xp.Trace(names[0]):
+            return h * len(names[0])
+
+    return Piece(use, storing(names, 0, "second"))
+
+
+@piece
 def questions_about_a_tensor():
     box = [on_device(2, 3)]
 

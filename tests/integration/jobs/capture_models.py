@@ -11,6 +11,7 @@ import xla_optim
 
 from support.training import sync, xla_counts
 
+STEPS = 20
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -33,7 +34,7 @@ def trains_as_usual(build, batch, *, recordings=1, may_warn=False):
         trained = [param for param in model.parameters() if param.requires_grad]
         optimizer = xla_optim.AdamW(trained, lr=0.01)
         sync()
-        for _ in range(20):
+        for _ in range(STEPS):
             inputs = {key: x.to("xla") for key, x in batch().items()}
             with xla_counts() as counts, traced() as ops:
                 loss = model(**inputs).loss
@@ -45,9 +46,9 @@ def trains_as_usual(build, batch, *, recordings=1, may_warn=False):
             losses.append(loss.item())
         return losses, dict(model.state_dict())
 
-    assert_as_uncaptured(program, nodes=20 * 2 * recordings, may_warn=may_warn)
-    usual = steps[19][1]
-    for counts, ops in steps[23:]:
+    assert_as_uncaptured(program, nodes=STEPS * 2 * recordings, may_warn=may_warn)
+    usual = steps[STEPS - 1][1]
+    for counts, ops in steps[STEPS + 3 :]:
         assert (counts.compiles, counts.host_reads, counts.executions) == (0, 0, 1), counts
         assert ops.products == 0 and ops.ops < usual.ops, (ops, usual)
 
@@ -58,8 +59,7 @@ def new_gpt2():
 
 
 def gpt2():
-    # Its first call logs once, which cuts the recording there.
-    trains_as_usual(new_gpt2, text, recordings=2)
+    trains_as_usual(new_gpt2, text)
 
 
 def llama_with_lora():
@@ -78,10 +78,43 @@ def bert():
 def t5():
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     config = tf.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
-    # Its cache copies the config, which Dynamo cannot follow. Every product is still recorded.
-    trains_as_usual(
-        lambda: tf.T5ForConditionalGeneration(config), text, recordings=4, may_warn=True
+    trains_as_usual(lambda: tf.T5ForConditionalGeneration(config), text)
+
+
+def whisper():
+    sizes = {
+        f"{x}_{y}": n
+        for x in ("encoder", "decoder")
+        for y, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 8))
+    }
+    tokens = dict.fromkeys(
+        ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0
     )
+    config = tf.WhisperConfig(
+        vocab_size=16, num_mel_bins=4, d_model=8, max_source_positions=4, **sizes, **tokens
+    )
+    trains_as_usual(
+        lambda: tf.WhisperForConditionalGeneration(config),
+        lambda: {"input_features": torch.randn(2, 4, 8), "labels": text()["labels"]},
+    )
+
+
+def gemma3():
+    config = tf.Gemma3TextConfig(
+        vocab_size=16, head_dim=4, num_key_value_heads=1, sliding_window=4, **SIZES
+    )
+    trains_as_usual(lambda: tf.Gemma3ForCausalLM(config), text)
+
+
+def deberta():
+    config = tf.DebertaV2Config(
+        vocab_size=16,
+        relative_attention=True,
+        position_buckets=4,
+        pos_att_type=["p2c", "c2p"],
+        **SIZES,
+    )
+    trains_as_usual(lambda: tf.DebertaV2ForMaskedLM(config), text)
 
 
 def bloom():
@@ -189,7 +222,19 @@ def lightning_step():
         assert steps[11].products == 0 < steps[5].products, (part, steps)
 
 
-CHECKS = [gpt2, llama_with_lora, bert, t5, bloom, swish_of_timm, resnet, vit]
+CHECKS = [
+    gpt2,
+    llama_with_lora,
+    bert,
+    t5,
+    whisper,
+    gemma3,
+    deberta,
+    bloom,
+    swish_of_timm,
+    resnet,
+    vit,
+]
 # Last, since these leave global state behind.
 CHECKS += [batch_encoding, accelerate_accumulates, lightning_step]
 run_checks(*(check for check in CHECKS if check.__name__ in sys.argv[1:] or not sys.argv[1:]))

@@ -63,6 +63,24 @@ def sft():
     }
 
 
+def dpo():
+    import datasets
+    import trl
+
+    pairs = {"prompt": ["w3 w4"] * 6, "chosen": [" w5 w6"] * 6, "rejected": [" w7"] * 6}
+    trainer = trl.DPOTrainer(
+        model=llama(),
+        ref_model=llama(),
+        args=arguments(trl.DPOConfig, max_steps=3, logging_steps=1),
+        train_dataset=datasets.Dataset.from_dict(pairs),
+        processing_class=tokenizer(),
+    )
+    obstacles = sys.modules["xla_optim.capturing.obstacles"]
+    obstacles.reported.clear()  # As in a process of its own.
+    trainer.train()
+    return [x["loss"] for x in trainer.state.log_history if "loss" in x]
+
+
 def sft_with_three_lengths():
     rows = [[3] * length for length in (3, 3, 3, 7, 3, 11, 3, 3, 3, 3, 3, 3) for _ in range(2)]
     options = {"train_sampling_strategy": "sequential", "shuffle_dataset": False}

@@ -5,17 +5,17 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import guards, source, symbolic_convert
+from torch._dynamo import guards, output_graph, source, symbolic_convert
 from torch._dynamo import variables as kinds
 from torch._dynamo.variables import dicts, tensor
 
-from xla_optim.compat import aten
+from xla_optim.compat import aten, xla_runtime
 from xla_optim.compat.dynamo.breaks import Refusal, tested_value
 from xla_optim.compat.dynamo.patching import around, call_builtin
 
@@ -29,13 +29,14 @@ _COMPARISONS = {
 
 
 @contextlib.contextmanager
-def applied() -> Iterator[None]:
+def applied(ask: Callable[[Callable[[], object]], object]) -> Iterator[None]:
     with (
         around(symbolic_convert.InstructionTranslatorBase, "step", _step),
         around(kinds.BuiltinVariable, "call_function", _call_builtin),
         patch.dict(symbolic_convert.compare_op_handlers, _COMPARISONS),
         around(kinds.TorchInGraphFunctionVariable, "call_function", _call_torch),
         around(kinds.TensorVariable, "call_method", _call_method),
+        around(output_graph.SubgraphTracer, "create_proxy", functools.partial(_add_op, ask)),
     ):
         yield
 
@@ -96,6 +97,29 @@ def _call_method(call: Any, variable: Any, tx: Any, name: str, args: Any, kwargs
         proxy.node.meta["example_value"] = _example(node).requires_grad_()
         variable.requires_grad = True
     return variable
+
+
+def _add_op(
+    ask: Any,
+    add: Any,
+    tracer: Any,
+    kind: str,
+    target: Any,
+    args: Any,
+    kwargs: Any,
+    *rest: Any,
+    **more: Any,
+) -> Any:
+    """Dynamo would take "xla", with no index, for another device than the tensors'."""
+
+    def indexed(value: Any) -> Any:
+        if isinstance(value, str | torch.device) and str(value) == "xla":
+            return torch.device(ask(xla_runtime.bindings()._xla_get_default_device))
+        return value
+
+    args = tuple(map(indexed, args)) if target == "to" else args
+    kwargs = {name: indexed(x) if name == "device" else x for name, x in kwargs.items()}
+    return add(tracer, kind, target, args, kwargs, *rest, **more)
 
 
 def _attribute_of_tensor(function: Any, variable: Any, name: str) -> bool | None:

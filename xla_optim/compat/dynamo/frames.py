@@ -22,7 +22,7 @@ from xla_optim.compat.dynamo import (
     guards,
     handlers,
     limits,
-    regions,
+    substitutes,
 )
 from xla_optim.compat.dynamo.breaks import Break
 from xla_optim.compat.dynamo.guards import Watcher
@@ -100,12 +100,12 @@ class Frame:
             with (
                 _our_settings(),
                 guards.completed(watcher),
-                corrections.applied(),
+                corrections.applied(watcher.note_answer),
                 containers.corrected(),
                 handlers.marking(),
                 functions.proved_pure(watcher),
-                regions.traced_in_line(),
                 limits.held_to(allowed, watcher.note_answer),
+                substitutes.in_place(watcher),
                 log.listening(),
                 around(trace_rules, "check", is_other_and_skipped),
             ):

@@ -22,6 +22,7 @@ from xla_optim.compat.dynamo.breaks import Cause, Refusal, headline
 from xla_optim.compat.dynamo.corrections import requires_grad
 from xla_optim.compat.dynamo.guards import Watcher
 from xla_optim.compat.dynamo.limits import kind_of
+from xla_optim.compat.dynamo.messages import is_message
 from xla_optim.compat.dynamo.patching import around
 
 _PARTS = ("forward", "setup_context", "backward", "apply")
@@ -152,7 +153,9 @@ def _check_ops(nodes: list[Any], args: list[Any]) -> None:
     inputs = [x.as_proxy().node for x in _tensors(args)]
     examples = tree_leaves([node.meta.get("example_value") for node in (*inputs, *nodes)])
     devices = {x.device for x in examples if isinstance(x, torch.Tensor)}
-    if len(devices) > 1 or any(xla_graphs.is_custom_op(node.target) for node in nodes):
+    if len(devices) > 1 or any(
+        xla_graphs.is_custom_op(x.target) or is_message(x.target) for x in nodes
+    ):
         raise Refusal("it calls a custom op, or uses a tensor on another device")
 
 

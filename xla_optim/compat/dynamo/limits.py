@@ -79,12 +79,33 @@ class Opaque(base.VariableTracker):
     call_function = call_method = call_hasattr = call_obj_hasattr = refuse
 
 
+class Modelled(base.VariableTracker):
+    """An object that we model ourselves. It refuses whatever its subclass does not define."""
+
+    _nonvar_fields = {"title", "subject", *base.VariableTracker._nonvar_fields}  # noqa: RUF012
+
+    def __init__(self, title: str, subject: object = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.title, self.subject = title, subject
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        origin = self.source and source.AttrSource(self.source, name)
+        return misc.GetAttrVariable(self, name, source=origin)
+
+    def refuse(self, *_: Any, **__: Any) -> Any:
+        raise Refusal(self.title, self.subject)
+
+    call_function = call_method = call_hasattr = call_obj_hasattr = reconstruct = refuse
+
+
 class _Enforcer:
     def __init__(self, allowed: AllowList, ask: _Ask) -> None:
         self._allowed, self._ask = allowed, ask
 
     def make_variable(self, initialize: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
-        if kind_of(variable) not in self._allowed.values and type(variable) is not Opaque:
+        if kind_of(variable) not in self._allowed.values and not isinstance(
+            variable, Opaque | Modelled
+        ):
             raise Refusal(f"a value of the kind {kind_of(variable)}")
         initialize(variable, *args, **kwargs)
 

@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import guards, side_effects, symbolic_convert
+from torch._dynamo import side_effects
 from torch._dynamo import variables as kinds
-from torch._dynamo.variables import base, builder, misc
+from torch._dynamo.variables import base
 
-from xla_optim.compat import recomputation
 from xla_optim.compat.dynamo.breaks import Cause, Refusal
 from xla_optim.compat.dynamo.corrections import requires_grad
 from xla_optim.compat.dynamo.patching import around
@@ -30,34 +29,40 @@ _HIDDEN_WRITERS = ("batch_norm", "instance_norm")
 @dataclass(eq=False)
 class Region:
     keeps_seed: bool
+    reseeds: bool  # torch_xla's checkpoint leaves the running seed as the base of later steps'.
 
 
 def region_of(node: fx.Node) -> Region | None:
     return node.meta.get(_MARK)
 
 
-def traced_in_line() -> contextlib.AbstractContextManager[Any]:
-    return around(builder.VariableBuilder, "_wrap", _wrap)
+def torch_xlas_checkpoint(tx: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """If it is refused, each pass of the block is captured on its own, which needs no warning."""
+    try:
+        if kwargs.keys() - {"preserve_rng_state"}:
+            raise _refusal("it has unusual options")
+        return _checkpoint(tx, function, args, kwargs, reseeds=True)
+    except Refusal as refusal:
+        if refusal.cause is not Cause.IMPURE_BLOCK:
+            raise
+        refusal.is_heeded = True
+        raise Refusal(str(refusal), cause=Cause.KEPT_OUT) from None
 
 
-def _wrap(wrap: Any, maker: Any, value: Any) -> Any:
-    if value is not recomputation.checkpoint:
-        return wrap(maker, value)
-    maker.install_guards(guards.GuardBuilder.ID_MATCH)
-    return misc.LambdaVariable(_checkpoint, source=maker.source)
+def torchs_checkpoint(tx: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _checkpoint(tx, function, args, kwargs, reseeds=False)
 
 
-def _checkpoint(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint(tx: Any, function: Any, args: Any, kwargs: Any, *, reseeds: bool) -> Any:
     def option(name: str, default: Any) -> Any:
         return kwargs.pop(name).as_python_constant() if name in kwargs else default
 
     is_reentrant = option("use_reentrant", None) in (None, True)
-    region = Region(keeps_seed=bool(option("preserve_rng_state", True)))
+    region = Region(keeps_seed=bool(option("preserve_rng_state", True)), reseeds=reseeds)
     for name in ("determinism_check", "early_stop"):
         kwargs.pop(name, None)
     if "context_fn" in kwargs or option("debug", False) or (is_reentrant and kwargs):
         raise _refusal("it has a context_fn, or other unusual options")
-    tx = symbolic_convert.InstructionTranslator.current_tx().output.current_tx
     if not torch.is_grad_enabled():
         return function.call_function(tx, list(args), kwargs)
     if is_reentrant and not any(map(_has_gradient, args)):

@@ -23,7 +23,9 @@ ROWS = {
     "AdamW with 8-bit state": ("AdamW", {"state_bits": 8}),
     "NAdam": ("NAdam", {}),
     "Adafactor": ("Adafactor", {}),
+    "Muon": ("Muon", {}),
 }
+MATRICES = [(256, 256), (1024, 256)] * 12  # For Muon.
 
 
 class Contender:
@@ -77,7 +79,8 @@ def work(rank, args, store):
     say = print if rank == 0 else lambda *_, **__: None
     say("| optimizer | our ms | torch's best, in ms | torch's best / ours |\n|---|---|---|---|")
     for title in args.rows:
-        times = compare(*ROWS[title], SETS[args.set], mesh, args.rounds)
+        shapes = MATRICES if title == "Muon" else SETS[args.set]
+        times = compare(*ROWS[title], shapes, mesh, args.rounds)
         if times is None:
             say(f"| {title} | - | torch's raises | - |")
             continue

@@ -25,7 +25,7 @@ SETS = {
     "large": BLOCK * 4,
     "small": [tuple(param.shape) for param in models.reference_model().parameters()],
 }
-WITH_REDUCTIONS = ("Adafactor", "TransformersAdafactor", "Muon", "LAMB")
+WITH_REDUCTIONS = ("Adafactor", "TransformersAdafactor", "Muon", "NorMuon", "LAMB")
 OPTIONS = {"SGD": {"momentum": 0.9}}
 # For what torch lacks.
 PEERS = {"TransformersAdafactor": ("transformers", "Adafactor"), "LAMB": ("timm.optim", "Lamb")}
@@ -72,14 +72,14 @@ def parameters(shapes, device, dtype=torch.float32):
 
 def contenders(name, shapes, device):
     def build(kind, **flags):
-        params = parameters([x for x in shapes if name != "Muon" or len(x) == 2], device)
+        params = parameters([x for x in shapes if "Muon" not in name or len(x) == 2], device)
         optimizer = kind(params, **OPTIONS.get(name, {}), **flags)
         getattr(optimizer, "train", lambda: None)()
         return optimizer
 
     ours = getattr(xla_optim, name)
     found = {"ours": build(ours), "ours foreach": build(ours, foreach=True)}
-    if device == "cuda" and name != "Muon":
+    if device == "cuda" and "Muon" not in name:
         found["ours fused"] = build(ours, fused=True)
     if theirs := getattr(torch.optim, name, None):
         defaults = build(theirs).defaults
@@ -226,7 +226,7 @@ def main():
         rounds = 21 if key == "large" else 100
         for name in args.names:
             # A CPU takes seconds for one step of Muon's matrix products on the large set.
-            if (name, key, args.device) != ("Muon", "large", "cpu"):
+            if "Muon" not in name or (key, args.device) != ("large", "cpu"):
                 report(name, SETS[key], args.device, rounds)
         if "AdamW" in args.names:
             report_features(SETS[key], args.device, rounds)

@@ -27,7 +27,7 @@ LAYERS = [
     "optimizer",
     "optimizers",
     "conversion combination clipping",
-    "swap",
+    "muon_split swap",
     "__init__",
     "tools __main__",
 ]

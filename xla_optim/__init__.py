@@ -8,6 +8,7 @@ from xla_optim.clipping import clip_grad_norm_
 from xla_optim.combination import combine
 from xla_optim.conversion import convert
 from xla_optim.ir.graph import Value
+from xla_optim.muon_split import muon_with_adamw
 from xla_optim.optimizer import Optimizer
 from xla_optim.optimizers.adadelta import Adadelta
 from xla_optim.optimizers.adafactor import Adafactor
@@ -20,6 +21,7 @@ from xla_optim.optimizers.lamb import LAMB
 from xla_optim.optimizers.lion import Lion
 from xla_optim.optimizers.muon import Muon
 from xla_optim.optimizers.nadam import NAdam
+from xla_optim.optimizers.normuon import NorMuon
 from xla_optim.optimizers.prodigy import Prodigy
 from xla_optim.optimizers.radam import RAdam
 from xla_optim.optimizers.rmsprop import RMSprop
@@ -54,6 +56,7 @@ __all__ = [
     "Muon",
     "NAdam",
     "NewState",
+    "NorMuon",
     "Optimizer",
     "Prodigy",
     "RAdam",
@@ -67,6 +70,7 @@ __all__ = [
     "clip_grad_norm_",
     "combine",
     "convert",
+    "muon_with_adamw",
     "ops",
     "profile",
     "skip_meta_reference",

@@ -23,7 +23,11 @@ def _examples(kind: type, rule: Rule) -> dict[str, Any]:
     owner = next((each for each in kind.__mro__ if "rule" in vars(each)), kind)
     own = inspect.signature(owner.__init__).parameters.values()  # type: ignore[misc]
     found = {**rule.extra_options, **{each.name: _example(each) for each in own}}
-    return {name: example for name, example in found.items() if example is not None}
+    return {
+        name: example
+        for name, example in found.items()
+        if example is not None and name not in rule.self_checked
+    }
 
 
 def _example(parameter: inspect.Parameter) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -102,6 +103,19 @@ class Combined(Optimizer):
         if self._is_complete:
             raise RuntimeError(_ADD_FIRST)
         self.param_groups.append(param_group)
+
+    def __repr__(self) -> str:
+        """Each member with its options, and which parameters it has."""
+        lines = []
+        for member in self.optimizers:
+            for group in member.param_groups:
+                params, hidden = group["params"], ("params", "param_names")
+                shown = ", ".join(f"{key}={x!r}" for key, x in group.items() if key not in hidden)
+                count = sum(param.numel() for param in params)
+                lines += [f"{type(member).__name__}: {len(params)} tensors, {count:,} elements"]
+                names = (re.sub(r"\b\d+\b", "*", x) for x in group.get("param_names", ()))
+                lines += [f"    {line}" for line in (shown, *dict.fromkeys(names))]
+        return "\n    ".join([f"{type(self).__name__} (", *lines]) + "\n)"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "optimizers": self.optimizers}

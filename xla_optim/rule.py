@@ -62,6 +62,9 @@ class Rule:
     foreign_options: ClassVar[Mapping[str, str]] = {}
     """Other libraries' options that would change the maths, each with what to use instead."""
 
+    self_checked: ClassVar[tuple[str, ...]] = ()
+    """Options that may have another type than their default. `check_group` must check them."""
+
     wide_state: ClassVar[tuple[str, ...]] = ()
     """Tensors to keep in float32 for 16-bit parameters, and numbers to keep in float64."""
 

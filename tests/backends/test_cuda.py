@@ -31,7 +31,7 @@ def over_back_ends(table):
         (case, flags)
         for case in table
         for flags in BACKENDS
-        if case.name != "Muon" or "fused" not in flags
+        if not case.multiplies or "fused" not in flags
     ]
     return pytest.mark.parametrize(("case", "flags"), rows, ids=str)
 

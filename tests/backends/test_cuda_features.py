@@ -60,7 +60,7 @@ def test_other_gradients_on_every_step(name, flags):
 
 
 @FLAGS
-@cases.over([case for case in cases.ONE_EACH if case.name != "Muon"])
+@cases.over([case for case in cases.ONE_EACH if not case.multiplies])
 @pytest.mark.parametrize("features", [{}, cases.GUARDS], ids=str)
 def test_a_warm_step_never_waits_for_the_gpu(case, flags, features):
     optimizer = train(case.ours(make_params(SHAPES, "cuda"), **flags, **features), 2)

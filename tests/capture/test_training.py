@@ -156,7 +156,7 @@ def test_checkpointing_of_torch_xla(part):
         def forward(self, x):
             return self.head(checkpoint(self.block, self.layers[0](x)))
 
-    compare(lambda job: job.run(4), part, nodes=7 if part == "model" else 9, build=Checkpointed)
+    compare(lambda job: job.run(4), part, nodes=2, build=Checkpointed)
 
 
 def test_backward_outside_a_captured_function():
@@ -206,7 +206,8 @@ def test_sixty_four_length_buckets():
     products = []
 
     def program(wrap):
-        model = wrap(nn.Linear(2, 2, bias=False).to("xla"))
+        layers = nn.Linear(2, 2, bias=False), *(nn.Tanh() for _ in range(7))
+        model = wrap(nn.Sequential(*layers).to("xla"))
         # One graph for all the lengths, or compiling 64 of them would take most of the time.
         for _ in range(2):
             with traced() as counts:
@@ -215,7 +216,7 @@ def test_sixty_four_length_buckets():
             products.append(counts.products)
             if len(products) % 2:
                 model.zero_grad()
-        return outputs, model.weight.grad
+        return outputs, model[0].weight.grad
 
     assert_as_uncaptured(program, nodes=4 * 64)
     assert products[3] == 0 < products[1]

@@ -16,7 +16,7 @@ from support.training import sync
 @pytest.mark.parametrize("name", sorted(xla_optim.optimizers.BY_NAME))
 def test_float16_state_is_refused_where_a_rule_divides_by_it(name):
     kind, params = getattr(xla_optim, name), [torch.zeros(2, 2, requires_grad=True)]
-    if name in ("SGD", "ASGD", "Rprop", "Lion", "Muon"):
+    if name in ("SGD", "ASGD", "Rprop", "Lion", "Muon", "NorMuon"):
         assert kind(params, state_dtype=torch.float16).defaults["state_dtype"] is torch.float16
     else:
         with pytest.raises(ValueError, match="divides by its state"):

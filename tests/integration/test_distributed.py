@@ -33,6 +33,12 @@ def test_dtensors(ranks, tmp_path):
     assert run_python(JOBS / "dtensors.py", ranks, tmp_path).count("passed") == ranks
 
 
+@pytest.mark.xla
+def test_matrices_are_dealt_out_under_spmd():
+    env = {"CPU_NUM_DEVICES": "4"} | QUICK_COMPILE
+    assert "passed" in run_python("-m", "support.offline", JOBS / "spmd_matrices.py", env=env)
+
+
 def test_ddp_and_fsdp2_on_two_gloo_ranks(tmp_path):
     assert run_python(JOBS / "gloo.py", tmp_path / "store").count("passed") == 2
 

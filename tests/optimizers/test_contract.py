@@ -128,11 +128,11 @@ def test_gradients_are_left_alone_and_may_come_and_go(case, device):
     assert all(
         torch.equal(p.grad.cpu(), q.grad) for p, q in zip(params_of(ours), expected, strict=True)
     )
-    if case.name != "Muon":
+    if not case.multiplies:
         assert_same(ours, train(case.reference(expected, maximize=True), 5, missing=missing))
 
 
-@cases.over([case for case in cases.ONE_EACH if case.name != "Muon"])
+@cases.over([case for case in cases.ONE_EACH if not case.multiplies])
 def test_empty_tensors(case, device):
     ours = train(case.ours(make_params([(3,), (0,), (0, 2), (0, 2)], device), max_grad_norm=1e9), 2)
     alone = snapshot(train(case.reference(make_params([(3,)])), 2))

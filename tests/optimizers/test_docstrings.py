@@ -16,6 +16,7 @@ _DECAY = {"weight_decay": 0.1}
 _EQUATION_CASES = [
     *((name, _DECAY | {"eps": 0.01}) for name in ("Adadelta", "Adam", "AdamW", "Adamax", "LAMB")),
     *((name, _DECAY | {"eps": 0.01}) for name in ("NAdam", "RAdam", "RMSprop", "Muon")),
+    ("NorMuon", _DECAY | {"eps": 0.01}),
     *((name, _DECAY) for name in ("Adafactor", "Lion", "SGD")),
     ("Adagrad", _DECAY | {"eps": 0.01, "lr_decay": 0.1, "initial_accumulator_value": 0.5}),
     ("AdEMAMix", _DECAY | {"eps": 0.01, "beta3_warmup": 6, "alpha_warmup": 4}),
@@ -85,7 +86,7 @@ def test_the_equations_are_what_a_step_computes(name, options):
     """The equations are Python, and run here as they are printed."""
     block = inspect.cleandoc(BY_NAME[name].__doc__).partition("::\n\n")[2].partition("\n\n")[0]
     torch.manual_seed(0)
-    for shape in [(5, 3)] if name == "Muon" else [(5, 3), (4,)]:
+    for shape in [(5, 3)] if "Muon" in name else [(5, 3), (4,)]:
         start = torch.randn(shape, dtype=torch.float64)
         param = torch.nn.Parameter(start.clone())
         optimizer = BY_NAME[name]([param], **{"lr": 0.05, "foreach": False} | options)
@@ -95,7 +96,7 @@ def test_the_equations_are_what_a_step_computes(name, options):
             exec(textwrap.dedent(block), names := names | {"t": t, "grad": param.grad.clone()})
             optimizer.step()
         change = names["p"] - start
-        tolerance = (0.05 if name == "Muon" else 1e-6) * change.abs().max()  # Muon rounds.
+        tolerance = (0.05 if "Muon" in name else 1e-6) * change.abs().max()  # Muon rounds.
         torch.testing.assert_close(param.detach() - start, change, rtol=0, atol=tolerance)
         if name == "ASGD":
             torch.testing.assert_close(optimizer.state[param]["ax"], names["ax"])

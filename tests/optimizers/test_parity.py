@@ -17,7 +17,7 @@ def supports(backend, case, dtype):
             return False
         sgd = case.name == "SGD" and dtype.itemsize > 2 and "dampening" not in case.options
         return sgd or case.name in ("Adam", "AdamW", "Adagrad")
-    return backend != "kernel" or case.name != "Muon"
+    return backend != "kernel" or not case.multiplies
 
 
 def table(dtypes):
@@ -68,7 +68,7 @@ def test_wide_dtypes_follow_the_reference(case, backend, dtype, monkeypatch):
     assert backends_of(ours) == {backend}
     tolerance = case.tolerance
     # The others keep a float32 number in their options or state, as torch does.
-    inexact = case.name in ("Muon", "NAdam", "ASGD")
+    inexact = case.multiplies or case.name in ("NAdam", "ASGD")
     if dtype is torch.float64 and not inexact and not torch.is_tensor(case.options.get("lr")):
         tolerance = {"rtol": 1e-8, "atol": 1e-10}
     assert_same(ours, reference, **tolerance)

@@ -15,6 +15,7 @@ import torch
 from profiled_training import Training, of_kind, source, sync
 
 import xla_optim
+from xla_optim.capturing import obstacles
 from xla_optim.tools.profiler import meta_timer, probe, profile, recorder, remedies
 from xla_optim.tools.profiler.page import render_page
 from xla_optim.tools.profiler.text import render_text
@@ -291,6 +292,8 @@ def test_slices_that_move_are_blamed_and_not_the_schedule(kind):
 
 
 def test_a_frozen_model_that_is_still_traced_is_named():
+    obstacles.reported.clear()  # As in a process of its own.
+
     def network(name):
         layers = [torch.nn.Linear(4, 4) for _ in range(20)]
         return type(name, (torch.nn.Sequential,), {})(*layers).to("xla")

@@ -58,7 +58,7 @@ def test_pickled_optimizer_opens_whole_and_continues(device, saved):
 
     releases.resume(optimizer)
     # Another CPU or torch may round the last bit otherwise, and Muon iterates in bfloat16.
-    narrow = params[0].dtype is not torch.float32 or saved["class"] == "Muon"
+    narrow = params[0].dtype is not torch.float32 or "Muon" in saved["class"]
     rtol = max(1e-5, torch.finfo(params[0].dtype).eps)
     assert_same(optimizer, saved["continued"], rtol=rtol, atol=2e-4 if narrow else 1e-6)
     if saved["skipped_steps"]:

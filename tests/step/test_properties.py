@@ -14,7 +14,7 @@ shapes = st.lists(st.integers(1, 4), max_size=3).map(tuple)
 
 @st.composite
 def runs(draw):
-    case = draw(st.sampled_from([case for case in cases.ALL if case.name != "Muon"]))
+    case = draw(st.sampled_from([case for case in cases.ALL if not case.multiplies]))
     pool = draw(st.lists(shapes, min_size=1, max_size=3))  # Few, so that equal shapes are packed.
     chosen = draw(st.lists(st.sampled_from(pool), min_size=1, max_size=12))
     places = st.integers(0, len(chosen) - 1)

@@ -12,7 +12,8 @@ from support.training import params_of
 
 SHAPES = [(5, 3), (5, 3), (7,), (2, 3, 4), ()]
 MATRICES = [(5, 3), (5, 3), (4, 6)]
-NOT_ELEMENTWISE = ("Adafactor", "Muon", "LAMB", "TransformersAdafactor")
+WITH_PRODUCTS = ("Muon", "NorMuon")
+NOT_ELEMENTWISE = ("Adafactor", "LAMB", "TransformersAdafactor", *WITH_PRODUCTS)
 
 
 class Case(NamedTuple):
@@ -20,8 +21,12 @@ class Case(NamedTuple):
     options: dict
 
     @property
+    def multiplies(self):
+        return self.name in WITH_PRODUCTS
+
+    @property
     def shapes(self):
-        return MATRICES if self.name == "Muon" else SHAPES
+        return MATRICES if self.multiplies else SHAPES
 
     @property
     def elementwise(self):
@@ -30,7 +35,7 @@ class Case(NamedTuple):
     @property
     def tolerance(self):
         """Muon iterates in bfloat16, so one different last bit shows in the third digit."""
-        return {"rtol": 1e-5, "atol": 2e-4 if self.name == "Muon" else 1e-6}
+        return {"rtol": 1e-5, "atol": 2e-4 if self.multiplies else 1e-6}
 
     def in_dtype(self, dtype):
         """Adafactor's default eps follows the dtype, and 16 bits are compared with float32."""
@@ -94,6 +99,7 @@ _TABLE = {
     "ASGD": [{"t0": 4}, {"lambd": 0.1, "alpha": 0.5, "weight_decay": 0.1}],
     "Adafactor": [{}, {"weight_decay": 0.1, "d": 1.5, "eps": (1e-3, 1.0), "lr": 0.4}],
     "Muon": [{}, {"nesterov": False, "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw"}],
+    "NorMuon": [{}, {"nesterov": False, "ns_steps": 2, "beta2": 0.5}],
     "Lion": [{}, {"lr": 1e-2, "weight_decay": 0.1, "maximize": True}],
     "LAMB": [{}, {"lr": 1e-2, "weight_decay": 0.0, "betas": (0.5, 0.9)}],
     # The first has an `lr`, because the tests of groups and schedules change it.
@@ -130,6 +136,7 @@ FEATURES = [
     (Case("AdamW", {"state_dtype": torch.bfloat16}), torch.float64),
     (Case("AdamW", {"state_bits": 8, **GUARDS}), torch.float32),
     (Case("RMSprop", {"state_bits": 8}), torch.bfloat16),
+    (Case("Lion", {"state_bits": 8}), torch.float32),
 ]
 
 

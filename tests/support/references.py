@@ -259,19 +259,36 @@ class Muon(_Reference):
         "adjust_lr_fn": None,
     }
 
-    def update(self, w, g, state, group):
+    def direction(self, w, g, state, group):
         def narrow(x):
             return torch.tensor(x).bfloat16().double().numpy()
 
-        mu, lr = group["momentum"], float(group["lr"])
+        mu = group["momentum"]
         m = state["momentum_buffer"] = mu * state.get("momentum_buffer", 0.0) + (1 - mu) * g
         x, tall = narrow(mu * m + (1 - mu) * g if group["nesterov"] else m), w.shape[0] > w.shape[1]
         x = narrow((x.T if tall else x) / narrow(max(np.linalg.norm(x), 1e-7)))
         for _ in range(group["ns_steps"]):
             a = narrow(x @ x.T)
             x = narrow(3.4445 * x + narrow(-4.775 * a + 2.0315 * a @ a) @ x)
+        return x.T if tall else x
+
+    def update(self, w, g, state, group):
+        x, lr = self.direction(w, g, state, group), float(group["lr"])
         if group["adjust_lr_fn"] == "match_rms_adamw":
             scale = 0.2 * max(w.shape) ** 0.5
         else:
             scale = max(1, w.shape[0] / w.shape[1]) ** 0.5
-        return w * (1 - lr * group["weight_decay"]) - lr * scale * (x.T if tall else x)
+        return w * (1 - lr * group["weight_decay"]) - lr * scale * x
+
+
+class NorMuon(Muon):
+    """Algorithm 1 of Li et al., 2025."""
+
+    DEFAULTS = Muon.DEFAULTS | {"beta2": 0.95}
+
+    def update(self, w, g, state, group):
+        x, lr, beta = self.direction(w, g, state, group), float(group["lr"]), group["beta2"]
+        v = beta * state.get("second_momentum_buffer", 0.0) + (1 - beta) * (x**2).mean(1)[:, None]
+        state["second_momentum_buffer"], x = v, x / (np.sqrt(v) + 1e-7)
+        scale = 0.2 * x.size**0.5 / max(np.linalg.norm(x), 1e-7)
+        return w * (1 - lr * group["weight_decay"]) - lr * scale * x

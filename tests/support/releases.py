@@ -45,6 +45,10 @@ RUNS = [
     (cases.Case("Prodigy", {"d0": 0.01, "slice_p": 2}), torch.float32),
     (cases.Case("SGD", {"momentum": 0.9, "state_dtype": torch.bfloat16}), torch.float32),
     (cases.Case("AdamWScheduleFree", {"skip_nonfinite": True}), torch.float32),
+    (cases.Case("Muon", {"state_bits": 8, "ns_coefficients": "polar_express"}), torch.float32),
+    (cases.Case("NorMuon", {"state_bits": 8}), torch.float32),
+    (cases.Case("Lion", {"state_bits": 8}), torch.float32),
+    (cases.Case("AdamW", {"lr": 0.01}), torch.bfloat16),
     (IN_EVAL_MODE, torch.float32),
 ]
 OWN_RULE, COMBINED = cases.Case("Damped", {}), cases.Case("Combined", {})
@@ -59,6 +63,7 @@ PICKLED_ON_XLA = (
     "AdamW-state_bits",
     "AdEMAMix-state_bits-skip_nonfinite",
     "Prodigy-d0",
+    "NorMuon-state_bits",
     "AdamWScheduleFree-skip_nonfinite",
     "Damped",
     "Combined",

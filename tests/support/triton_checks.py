@@ -24,7 +24,7 @@ SHAPES = [(5, 3), (0,), (1104,), ()]
 # Several tiles along each axis, with and without the aligned path.
 FACTORED = [(40, 72), (19, 70), (70, 3, 5), (1104,), (1, 6), ()]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-FUSED = [case for case in cases.ALL if case.name != "Muon"]
+FUSED = [case for case in cases.ALL if not case.multiplies]
 
 
 def every_primitive():

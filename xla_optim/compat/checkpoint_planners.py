@@ -21,8 +21,8 @@ from xla_optim.patches import Patch
 _TORCHS = "torch.distributed.checkpoint.default_planner"
 _TORCH_XLAS = "torch_xla.experimental.distributed_checkpoint"
 
-# The `repaired_keys` of the rules whose optimizers have made a state dict.
-repaired_keys: set[str] = set()
+# Keys that only some checkpoints have, of the rules whose optimizers have made a state dict.
+optional_keys: set[str] = set()
 
 
 @functools.cache
@@ -141,14 +141,14 @@ def _match(wanted: dict[str, Any], stored: _Stored, names: Names) -> None:
         for key in {*names.options} - saved.keys() if saved else ():
             if isinstance(group.get(key), torch.dtype):  # torch would blank it.
                 del group[key]
-        for key in repaired_keys - saved.keys() if saved else ():
+        for key in optional_keys - saved.keys() if saved else ():
             group.pop(key, None)
     states = wanted.get("state", {})
     for key, entries in list(states.items()):
         saved = stored.state.get(str(key), {})
         if saved and entries and isinstance(entries, dict):
             differing = saved.keys() ^ entries.keys()
-            is_other_form = not differing.isdisjoint({*names.entries, *repaired_keys})
+            is_other_form = not differing.isdisjoint({*names.entries, *optional_keys})
             is_other_form |= torch.is_tensor(entries.get("step")) != _is_tensor(saved.get("step"))
             if is_other_form or gains_options:  # A new dictionary: the old one is the live state.
                 nested = {k: x for k, x in entries.items() if isinstance(x, Mapping | list)}
@@ -180,7 +180,11 @@ def _check_flat_keys(wanted: set[str], metadata: Any, names: Names) -> None:
     """From a flattened state dict, torch takes back only the keys that it has put there."""
     stored, paths = metadata.state_dict_metadata, metadata.planner_data or {}
     owners = {key.rpartition(".")[0] for key in wanted}
-    telling = {*names.entries, *names.options} - {names.noise_count}
+    telling = {
+        *names.entries,
+        *names.options,
+        *(x for x in optional_keys if x.endswith("_codes")),
+    } - {names.noise_count}
     for key in sorted(wanted ^ stored.keys()):
         owner, _, name = str(key).rpartition(".")
         is_lost = key in stored and owner in owners and name in telling

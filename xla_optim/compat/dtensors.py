@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,8 +53,9 @@ class Layout(NamedTuple):
             return None
         return layout if tuple(map(len, layout.box(tensor.shape))) == own.shape else None
 
-    def box(self, shape: Sequence[int]) -> Box:
-        return _box(self, tuple(shape))
+    def box(self, shape: Sequence[int], place: Sequence[int] | None = None) -> Box:
+        """This rank's, or that of the rank at another place in the mesh."""
+        return _box(self, tuple(shape), tuple(place or self.mesh.get_coordinate()))
 
     def cutting(self, axes: Collection[int | None] | None = None) -> tuple[int, ...]:
         """The mesh's dimensions that cut any of these axes, or any at all."""
@@ -122,9 +124,9 @@ def _cutting_order(layout: Layout) -> list[int] | None:
     return plain + strided
 
 
-@functools.lru_cache(maxsize=4096)
-def _box(layout: Layout, shape: tuple[int, ...]) -> Box:
-    box, place = list(map(range, shape)), layout.mesh.get_coordinate()
+@functools.lru_cache(maxsize=2**16)
+def _box(layout: Layout, shape: tuple[int, ...], place: tuple[int, ...]) -> Box:
+    box = list(map(range, shape))
     for dim in _cutting_order(layout) or ():
         axis = layout.placements[dim].dim
         length = -(-len(box[axis]) // layout.mesh.size(dim))
@@ -137,6 +139,14 @@ def groups_over(mesh: Any, dims: Sequence[int]) -> list[Any]:
     if len(dims) > 1 and math.prod(map(mesh.size, dims)) == torch.distributed.get_world_size():
         return [None]
     return [mesh.get_group(dim) for dim in dims]
+
+
+def places_in(group: Any, mesh: Any) -> list[tuple[int, ...]]:
+    """Where each rank of the process group lies in the mesh."""
+    grid = np.array(mesh.mesh.tolist())
+    places = {int(rank): place for place, rank in np.ndenumerate(grid)}
+    ranks = torch.distributed.get_process_group_ranks(group or torch.distributed.group.WORLD)
+    return [places[rank] for rank in ranks]
 
 
 def all_reduce(tensor: Tensor, mesh: Any, dims: Sequence[int], how: str = "SUM") -> None:

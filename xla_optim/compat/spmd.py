@@ -20,6 +20,28 @@ class Sharding(NamedTuple):
     device_ids: tuple[int, ...]  # The device that holds each tile.
 
 
+class Tiling(NamedTuple):
+    tiles: tuple[int, ...]  # By dimension.
+    devices: tuple[int, ...]  # For each tile in turn, those that hold it.
+
+    def for_shape(self, shape: Sequence[int]) -> "Tiling":
+        """For a tensor with fewer axes, or some of size 1. Their tiles become replicas."""
+        grid = np.array(self.devices).reshape(*self.tiles, -1)
+        is_alike = len(shape) == len(self.tiles)
+        kept = [dim for dim, size in enumerate(shape) if size > 1 and (is_alike or dim == 0)]
+        order = [*kept, *(dim for dim in range(grid.ndim) if dim not in kept)]
+        tiles = tuple(self.tiles[dim] if dim in kept else 1 for dim in range(len(shape)))
+        return Tiling(tiles, tuple(grid.transpose(order).ravel().tolist()))
+
+
+def tiling_of(param: Tensor) -> Tiling:
+    if is_sharded(param):
+        own = _described(None, param)
+        return Tiling(own.tiles[: param.ndim], own.device_ids)
+    count = len(bindings()._xla_get_all_runtime_devices())
+    return Tiling((1,) * param.ndim, tuple(range(count)))
+
+
 def is_on() -> bool:
     import torch_xla.runtime
 

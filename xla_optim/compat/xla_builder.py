@@ -71,6 +71,10 @@ class Builder:
             "Call", x, computation=xla_instructions.reduce_precision(self._type(x), dtype)
         )
 
+    def with_sharding(self, x: XlaOp, tiles: tuple[int, ...], devices: tuple[int, ...]) -> XlaOp:
+        marking = xla_instructions.with_sharding(self._type(x), tiles, devices)
+        return self.op("Call", x, computation=marking)
+
     def _type(self, x: XlaOp) -> tuple[torch.dtype, tuple[int, ...]]:
         return parse_shape(bindings()._xla_op_shape(x))
 

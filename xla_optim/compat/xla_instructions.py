@@ -1,4 +1,4 @@
-"""Two XLA instructions that torch_xla's builder lacks, as computations of their own.
+"""Three XLA instructions that torch_xla's builder lacks, as computations of their own.
 
 torch_xla takes them as serialized `HloModuleProto`s, whose schema it does not ship. The numbers
 below are that schema's fields.
@@ -15,7 +15,14 @@ from xla_optim.compat.xla_runtime import bindings
 TensorType: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
 _Message: TypeAlias = list[tuple[int, Any]]
 
-_ELEMENT_TYPES = {torch.float16: 10, torch.float32: 11, torch.float64: 12, torch.bfloat16: 16}
+_ELEMENT_TYPES = {
+    torch.float16: 10,
+    torch.float32: 11,
+    torch.float64: 12,
+    torch.bfloat16: 16,
+    torch.bool: 1,
+    torch.int32: 4,
+}
 _DEFAULT, _HIGHEST = 0, 2
 
 
@@ -38,6 +45,16 @@ def reduce_precision(x: TensorType, dtype: torch.dtype) -> Any:
     return _computation(
         "reduce-precision", [x], x, [(18, info.bits - 1 - mantissa), (19, mantissa)]
     )
+
+
+@functools.lru_cache(maxsize=256)
+def with_sharding(x: TensorType, tiles: tuple[int, ...], devices: tuple[int, ...]) -> Any:
+    """What `mark_sharding` puts into a program."""
+    replicas = len(devices) // math.prod(tiles)
+    sizes = (*tiles, replicas) if replicas > 1 else tiles
+    tiled = [(1, 3), *((3, x) for x in sizes), *((4, x) for x in devices), (6, int(replicas > 1))]
+    sharding = tiled if math.prod(tiles) > 1 else []
+    return _computation("custom-call", [x], x, [(28, "Sharding"), (40, sharding), (77, 1)])
 
 
 def _computation(

@@ -16,6 +16,7 @@ from xla_optim.optimizers.lamb import LAMB
 from xla_optim.optimizers.lion import Lion
 from xla_optim.optimizers.muon import Muon
 from xla_optim.optimizers.nadam import NAdam
+from xla_optim.optimizers.normuon import NorMuon
 from xla_optim.optimizers.prodigy import Prodigy
 from xla_optim.optimizers.radam import RAdam
 from xla_optim.optimizers.rmsprop import RMSprop

@@ -13,6 +13,7 @@ from xla_optim.rule import Hyper, NewState, State
 class LionRule(CheckedRule):
     non_negative = ("lr", "weight_decay")
     has_betas = True
+    first_moment = "exp_avg"
     divides_by_state = False
 
     def init(self, param: Value, hyper: Hyper) -> NewState:

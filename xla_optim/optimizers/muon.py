@@ -2,8 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Mapping
-from typing import Any, ClassVar
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 
@@ -12,6 +13,7 @@ from xla_optim.ir.graph import Value
 from xla_optim.optimizer import Optimizer, Params
 from xla_optim.optimizers import _common as common
 from xla_optim.optimizers._common import Scalar, Update
+from xla_optim.options import check_number
 from xla_optim.rule import Hyper, NewState, Rule, State
 
 _LR_ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
@@ -20,8 +22,28 @@ _MAX_NS_STEPS = 99
 _TorchMuon: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)  # New in torch 2.9.
 
 
-class MuonRule(Rule):
+Triple: TypeAlias = tuple[float, float, float]
+Coefficients: TypeAlias = Triple | Sequence[Triple] | str
+TORCHS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+# From Amsel et al., 2025, "The Polar Express", with a safety factor of 1.01. The last one repeats.
+_POLAR_EXPRESS = (
+    (8.237312490495555, -23.157747414558198, 16.680568411445915),
+    (4.082441999064835, -2.893047735332586, 0.5252849256975648),
+    (3.9263479922546582, -2.8547468034765298, 0.5318022422894988),
+    (3.2982187133085143, -2.424541981026706, 0.48632008358844075),
+    (2.2970369434552573, -1.63662558125903, 0.4002628455953627),
+    (1.8763805351440397, -1.2347896577722228, 0.35891887501668385),
+    (1.8564423485617974, -1.2132449880935525, 0.3568003487825883),
+    (1.8749994008682747, -1.2499988017229169, 0.3749994008546422),
+)
+
+
+class MatrixRule(Rule):
+    """What Muon and its relatives share."""
+
     static = ("nesterov", "ns_steps", "blocks")
+    self_checked = ("ns_coefficients",)
+    first_moment = "momentum_buffer"
     extra_options: ClassVar = {"as_matrices": None, "blocks": 1}
     divides_by_state = False
     foreign_options: ClassVar = {
@@ -32,23 +54,21 @@ class MuonRule(Rule):
     def init(self, param: Value, hyper: Hyper) -> NewState:
         return {"momentum_buffer": ops.zeros_like(param)}
 
-    def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
+    def orthogonalized_momentum(
+        self, grad: Value, state: State, hyper: Hyper
+    ) -> tuple[Value, Value, tuple[int, ...]]:
+        """The new momentum, the direction in the parameter's shape, and the shape of one matrix."""
         buffer = ops.lerp(state["momentum_buffer"], grad, 1 - hyper.momentum)
         direction = ops.lerp(grad, buffer, hyper.momentum) if hyper.nesterov else buffer
-        blocks = _cut(direction, hyper.as_matrices, _block_counts(hyper.blocks))
+        # It is rounded first, so that only half as many bytes travel between devices.
+        blocks = _cut(_rounded(direction), hyper.as_matrices, _block_counts(hyper.blocks))
         rows, columns = blocks.shape[-2:]
         if rows > columns:  # The Gram matrix of the wide form is the smaller one.
             blocks = _orthogonalized(blocks.mT, hyper).mT
         else:
             blocks = _orthogonalized(blocks, hyper)
-        direction = (blocks.transpose(-3, -2) if blocks.ndim > 2 else blocks).reshape(param.shape)
-        if hyper.adjust_lr_fn == "match_rms_adamw":
-            adjustment = 0.2 * math.sqrt(max(rows, columns))
-        else:
-            floor = 0 if hyper.adjust_lr_fn == "spectral_unclamped" else 1
-            adjustment = math.sqrt(max(floor, rows / max(1, columns)))
-        param = common.decayed(param, hyper) - hyper.lr * adjustment * direction
-        return param, {"momentum_buffer": buffer}
+        direction = (blocks.transpose(-3, -2) if blocks.ndim > 2 else blocks).reshape(grad.shape)
+        return buffer, direction, (rows, columns)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         common.check_bounds(
@@ -58,12 +78,13 @@ class MuonRule(Rule):
         )
 
     def check_group(self, group: Mapping[str, Any]) -> None:
-        if group["adjust_lr_fn"] not in _LR_ADJUSTMENTS:
-            raise ValueError(
-                f"Adjust learning rate function {group['adjust_lr_fn']} is not supported"
-            )
-        if group["ns_steps"] > _MAX_NS_STEPS or len(group["ns_coefficients"]) != 3:
-            raise ValueError(f"Muon takes at most {_MAX_NS_STEPS} ns_steps, and 3 ns_coefficients")
+        if group["ns_steps"] > _MAX_NS_STEPS:
+            raise ValueError(f"Muon takes at most {_MAX_NS_STEPS} ns_steps")
+        for triple in _triples(group["ns_coefficients"], group["ns_steps"]):
+            if len(triple) != 3:
+                raise ValueError(f"ns_coefficients come in threes, and not as {triple}")
+            for number in triple:
+                check_number("ns_coefficients", number)
         view, counts = group["as_matrices"], _block_counts(group["blocks"])
         if view not in _VIEWS:
             raise ValueError(f"as_matrices must be one of {_VIEWS}, not {view!r}")
@@ -78,6 +99,44 @@ class MuonRule(Rule):
                 for size, count in zip(_stack_shape(shape, view)[1:], counts, strict=True)
             ):
                 raise ValueError(f"Muon cannot cut shape {shape} into blocks={group['blocks']}")
+
+
+class MuonRule(MatrixRule):
+    def update(self, param: Value, grad: Value, state: State, hyper: Hyper) -> Update:
+        buffer, direction, (rows, columns) = self.orthogonalized_momentum(grad, state, hyper)
+        if hyper.adjust_lr_fn == "match_rms_adamw":
+            adjustment = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            floor = 0 if hyper.adjust_lr_fn == "spectral_unclamped" else 1
+            adjustment = math.sqrt(max(floor, rows / max(1, columns)))
+        param = common.decayed(param, hyper) - hyper.lr * adjustment * direction
+        return param, {"momentum_buffer": buffer}
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        if group["adjust_lr_fn"] not in _LR_ADJUSTMENTS:
+            raise ValueError(
+                f"Adjust learning rate function {group['adjust_lr_fn']} is not supported"
+            )
+        super().check_group(group)
+
+
+def _triples(coefficients: Any, steps: int) -> Sequence[Any]:
+    """One for each iteration."""
+    if isinstance(coefficients, str):
+        if re.sub("[-_ ]", "", coefficients.lower()) != "polarexpress":
+            raise ValueError(
+                f'The only name for ns_coefficients is "polar_express", not {coefficients!r}'
+            )
+        return [_POLAR_EXPRESS[min(step, len(_POLAR_EXPRESS) - 1)] for step in range(steps)]
+    if not hasattr(coefficients, "__len__"):
+        raise TypeError(f"Option 'ns_coefficients' must be 3 numbers, not {coefficients!r}")
+    if not any(isinstance(x, list | tuple) or getattr(x, "shape", ()) for x in coefficients):
+        return [coefficients] * steps
+    if len(coefficients) != steps:
+        raise ValueError(
+            f"ns_coefficients has {len(coefficients)} triples, but ns_steps is {steps}"
+        )
+    return list(coefficients)
 
 
 def _block_counts(blocks: Any) -> tuple[int, int]:
@@ -105,12 +164,10 @@ def _cut(x: Value, view: str | None, counts: tuple[int, int]) -> Value:
 
 def _orthogonalized(x: Value, hyper: Hyper) -> Value:
     """Newton-Schulz iteration in bfloat16, rounded at the same points as torch's."""
-    a, b, c = hyper.ns_coefficients
-    x = _rounded(x)
     x = _rounded(
         x / _rounded(ops.maximum(ops.norm(x, None if x.ndim == 2 else (-2, -1)), hyper.eps))
     )
-    for _ in range(hyper.ns_steps):
+    for a, b, c in _triples(hyper.ns_coefficients, hyper.ns_steps):
         gram = ops.matmul(x, x.mT, dtype=torch.bfloat16)
         polynomial = ops.addmm(gram, gram, gram, beta=b, alpha=c, dtype=torch.bfloat16)
         x = ops.addmm(x, polynomial, x, beta=a, alpha=1, dtype=torch.bfloat16)
@@ -124,7 +181,8 @@ def _rounded(x: Value) -> Value:
 class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]
     """`torch.optim.Muon`: a matrix's momentum, made nearly orthogonal before it is applied.
 
-    Each step computes, with `x` in bfloat16::
+    It is for hidden matrices only, which `muon_with_adamw` picks out of a model. Each step
+    computes, with `x` in bfloat16::
 
         m = momentum * m + (1 - momentum) * grad
         x = momentum * m + (1 - momentum) * grad if nesterov else m
@@ -142,6 +200,7 @@ class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]
         weight_decay: The share of `p` that a step removes, per unit of learning rate.
         momentum, nesterov: The decay rate of `m`, which starts at 0, and whether to look ahead.
         ns_coefficients, ns_steps: The polynomial and the length of the Newton-Schulz iteration.
+            Beyond torch, the first may be one triple for each iteration, or "polar_express".
         eps: Keeps the divisor above zero.
         adjust_lr_fn: None and "original" use the root above. "spectral_unclamped" drops its floor
             of 1, and "match_rms_adamw" replaces it with `0.2 * sqrt(max(rows, columns))`.
@@ -150,7 +209,7 @@ class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]
         **options: See `xla_optim.Optimizer`.
 
     Example:
-        >>> optimizer = xla_optim.Muon([p for p in model.parameters() if p.ndim == 2], lr=0.02)
+        >>> optimizer = xla_optim.Muon([model.weight], lr=0.02)
         >>> loss.backward()
         >>> optimizer.step()
     """
@@ -164,7 +223,7 @@ class Muon(Optimizer, _TorchMuon):  # type: ignore[misc]
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Coefficients = TORCHS_COEFFICIENTS,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,

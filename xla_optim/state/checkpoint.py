@@ -30,6 +30,7 @@ _SIGNS_OF_RULES = (
     ("Adam or a relative", "first_moment_codes", "betas"),
     ("TransformersAdafactor", "exp_avg_sq_row", "decay_rate"),
     ("TransformersAdafactor", "exp_avg_sq", "decay_rate"),
+    ("NorMuon", "second_momentum_buffer", "beta2"),
     ("Adadelta", "acc_delta", "rho"),
     ("RMSprop", "square_avg", "centered"),
     ("Adagrad", "sum", "lr_decay"),

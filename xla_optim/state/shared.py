@@ -17,6 +17,7 @@ from xla_optim.rule import Rule
 from xla_optim.transforms import TRANSFORMS
 from xla_optim.transforms.eight_bit import SECOND_CODES
 from xla_optim.transforms.noise import ROUNDING_STEP
+from xla_optim.transforms.storage import eight_bit_codec
 
 _SWITCHED_ON = "switched_on"
 COUNTERS = {name: kind for kind in TRANSFORMS for name in kind.counters}
@@ -56,7 +57,9 @@ class Shared:
         rules: Sequence[Rule],
     ) -> None:
         """Adds keys only for features in use, so that a plain checkpoint equals torch's."""
-        checkpoint_planners.repaired_keys.update(*(rule.repaired_keys for rule in rules))
+        for rule in rules:
+            codes = codec.stored if (codec := eight_bit_codec(rule)) else ()
+            checkpoint_planners.optional_keys.update(rule.repaired_keys, codes)
         for platform, _ in by_platform(param for group in groups for param in group["params"]):
             platform.mend_planners(_NAMES)
         for name, count in self.note_counts(groups).items():

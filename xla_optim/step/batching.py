@@ -96,6 +96,9 @@ class Batcher:
             if layout := _layout(program, param, grad):
                 tensors = list(map(dtensors.local, tensors))
             traits = Traits.of(program, tensors[0], tensors[1], tensors[2:])
+            is_dealt = bool(layout) and program.has_products
+            if is_dealt:  # All ranks must make the same stacks, whatever their shards are like.
+                traits = traits._replace(dense=False, state_follows=False, row_major=False)
             is_repeat = id(param) in seen
             seen.add(id(param))
             key = (
@@ -105,7 +108,7 @@ class Batcher:
                 param.dtype,
                 traits,
                 is_repeat,
-                layout and (layout, not tensors[0].numel()),
+                layout and (layout, is_dealt or not tensors[0].numel()),
                 *dtypes.values(),
             )
             batch = open_batches.get(key)

@@ -63,9 +63,10 @@ class Recipe:
     _known_from: object = None
 
     def check_group(self, group: dict[str, Any], index: int) -> None:
-        options.check_group(
-            {**self.rule.extra_options, **self.defaults}, group, index, self.opted_in
-        )
+        defaults = {**self.rule.extra_options, **self.defaults}
+        for name in self.rule.self_checked:
+            defaults.pop(name, None)
+        options.check_group(defaults, group, index, self.opted_in)
         self.rule.check_group({**self.rule.extra_options, **self.defaults, **group})
         check_rule({**self.defaults, **group}, self.rule, self.owner, index)
         for key, advice in self.rule.foreign_options.items():

@@ -19,6 +19,7 @@ from xla_optim.swap import forced, steps
 from xla_optim.swap.groups import Group, GroupOfNumbers, raw
 from xla_optim.swap.notices import notify_once
 from xla_optim.swap.orphans import warn_of_orphans
+from xla_optim.transforms.storage import eight_bit_codec
 
 # torch puts these into every group, but reads them from the constructor alone.
 _UNGROUPED = {"initial_accumulator_value"}
@@ -210,8 +211,8 @@ def _forced_on(optimizer: StandIn, group: Group) -> Mapping[str, Any]:
     rule = optimizer.rule
     refusals = [flag for flag in rule.too_fine_for_8_bits if group.get(flag)]
     dtypes = {param.dtype for param in group["params"]}
-    if rule.second_moment is None:
-        why = "has no second moment of Adam's kind"
+    if not eight_bit_codec(rule):
+        why = "has no moment that 8 bits can hold"
     elif refusals:
         why = f"has {refusals[0]}=True"
     elif any(dtype.is_complex or dtype is torch.float64 for dtype in dtypes):

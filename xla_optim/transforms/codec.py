@@ -17,7 +17,8 @@ class Codec(abc.ABC):
     """
 
     entries: tuple[str, ...]  # The rule's names for what it stores.
-    stored: Mapping[str, torch.dtype]  # Its tensors in `optimizer.state`. It may add scalars.
+    stored: Mapping[str, torch.dtype]  # Its tensors in `optimizer.state`.
+    scalars: tuple[str, ...] = ()  # Its numbers there.
     is_random: bool = False
 
     @abc.abstractmethod

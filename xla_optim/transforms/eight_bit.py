@@ -34,7 +34,7 @@ _NOISE_BITS = (
 )
 
 
-class _TinyFloat(NamedTuple):
+class TinyFloat(NamedTuple):
     lowest_exponent: int
     mantissa_bits: int
     codes: int
@@ -67,15 +67,16 @@ class _TinyFloat(NamedTuple):
 
 
 # They span gradients from about 1e-13 to 3e6, and a first moment of 0.0002 to 28 times their size.
-_SECOND, _SECOND_ALONE = _TinyFloat(-85, 2, 512), _TinyFloat(-85, 1, 256)
-_FIRST = _TinyFloat(-11, 2, 64)
+_SECOND, _SECOND_ALONE = TinyFloat(-85, 2, 512), TinyFloat(-85, 1, 256)
+_FIRST = TinyFloat(-11, 2, 64)
 # Read with one more mantissa bit, the second moment's code is near its root. XLA:CPU would keep a
 # true root in a temporary as large as float32 state.
-_ROOT = _TinyFloat(-42, 3, 512)
+_ROOT = TinyFloat(-42, 3, 512)
 
 
 class EightBitCodec(Codec):
     is_random = True
+    scalars = (PHASE,)
 
     def __init__(self, rule: Rule, decay: Operand = 1.0) -> None:
         """`decay` is the second moment's. It decides only how well the codes follow the moments."""
@@ -102,14 +103,14 @@ class EightBitCodec(Codec):
         second = ops.where((second > 0) & (second < smallest), smallest, second)
         code = form.code_of(second, carries[0])
         if not self._first:
-            return {SECOND_CODES: _as_float(code), PHASE: phase}
+            return {SECOND_CODES: as_float(code), PHASE: phase}
         first = values[self._first]
         ratio = _FIRST.code_of(abs(first) / _ROOT.float_of(code), carries[1])
-        size = _as_float(
+        size = as_float(
             apply(Op.IADD, apply(Op.IMUL, apply(Op.IAND, code, 1), _FIRST.codes), ratio)
         )
         return {
-            SECOND_CODES: _as_float(apply(Op.SHR, code, attr=1)),
+            SECOND_CODES: as_float(apply(Op.SHR, code, attr=1)),
             FIRST_CODES: ops.where(first < 0, -size, size),
             PHASE: phase,
         }
@@ -127,7 +128,7 @@ class EightBitCodec(Codec):
         return {self._second: second * _scale(stored[PHASE]), **moments}
 
 
-def _as_float(code: Value) -> Value:
+def as_float(code: Value) -> Value:
     return Value(as_node(code, Kind.FLOAT))
 
 

@@ -12,6 +12,7 @@ from xla_optim.transforms import stochastic
 from xla_optim.transforms.base import Group, Result, Transform
 from xla_optim.transforms.codec import Codec, FloatCodec
 from xla_optim.transforms.eight_bit import SECOND_CODES, EightBitCodec
+from xla_optim.transforms.scaled_codes import ScaledCodec
 
 _STATE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -63,7 +64,7 @@ class Storage(Transform):
             if trace.dtype is not torch.float32:
                 raise ValueError("state_bits=8 is not for float64 parameters. Use state_dtype.")
             hyper = Hyper(trace.options, trace.training_dtype)
-            codecs.append(EightBitCodec(trace.rule, trace.rule.second_moment_decay(hyper)))
+            codecs += filter(None, [eight_bit_codec(trace.rule, hyper)])
             keys = [key for key in keys if key not in codecs[0].entries]
         for key in keys:
             is_wide = key in trace.rule.wide_state and not trace.options["state_dtype"]
@@ -104,6 +105,13 @@ class Storage(Transform):
         return dtype.itemsize < self.trace.dtype.itemsize
 
 
+def eight_bit_codec(rule: Rule, hyper: Hyper | None = None) -> Codec | None:
+    """None if the rule names no moment. A step needs `hyper`, and a conversion does not."""
+    if rule.second_moment:
+        return EightBitCodec(rule, rule.second_moment_decay(hyper) if hyper else 1.0)
+    return ScaledCodec(rule.first_moment) if rule.first_moment else None
+
+
 def _replaced(
     state: Mapping[str, _Entry], keys: tuple[str, ...], new: Mapping[str, _Entry]
 ) -> dict[str, _Entry]:
@@ -120,9 +128,10 @@ def check_rule(group: Group, rule: Rule, owner: str, index: int) -> None:
             "and the step huge. Pass torch.bfloat16, which takes the same memory, or leave "
             "state_dtype unset."
         )
-    if group.get("state_bits") and rule.second_moment is None:
+    if group.get("state_bits") and not eight_bit_codec(rule):
         raise ValueError(
-            f"{owner} does not take state_bits, which is for Adam's kind of second moment. To "
+            f"{owner} does not take state_bits, which is for averages of the gradient or of its "
+            "square. To "
             "halve its state, pass state_dtype=torch.bfloat16."
         )
     # A maximum or a difference of coarse averages would turn their rounding noise into a bias.

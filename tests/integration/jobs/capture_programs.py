@@ -66,7 +66,7 @@ def costs_no_more(*, autocast=False, checkpointed=False):
         return {"dots": dots, "bytes": int(usage[1]), "traced": ops.products}
 
     captured, usual, nodes = both(program)
-    assert nodes == (16 if checkpointed else 4), nodes
+    assert nodes == 4, nodes
     print(captured, usual)
     assert captured["traced"] == 0 < usual["traced"]
     assert 0 < captured["dots"] <= usual["dots"]

@@ -59,7 +59,7 @@ def spread(tensor, mesh, placements):
 
 def pair(case, layouts, dtype=torch.float32, **options):
     """The optimizer on DTensors, which take the layouts in turn, and on whole tensors."""
-    plain = make_params(SHAPES[:3] if case.name == "Muon" else SHAPES, dtype=dtype)
+    plain = make_params(SHAPES[:3] if case.multiplies else SHAPES, dtype=dtype)
     params = [spread(x, *layouts[i % len(layouts)]).requires_grad_() for i, x in enumerate(plain)]
     return case.ours(params, **options), case.ours(plain, **options)
 
@@ -91,7 +91,7 @@ def every_rule(layouts):
             ours, plain = pair(case, layouts, **options)
             count = [step_both(ours, plain, step) for step in range(3)][-1]
             assert_alike(ours, plain, rtol=1e-4, atol=10 * case.tolerance["atol"])
-            if case.name == "Muon":
+            if case.multiplies:
                 continue
             rounds = bool(options) + (case.name == "Prodigy")
             if case.elementwise:
@@ -114,6 +114,26 @@ def every_option(layouts):
             for step in range(2):
                 step_both(ours, plain, step)
             assert_alike(ours, plain, rtol=1e-4, atol=1e-5)
+
+
+def dealt_matrices(layouts):
+    """Counts that divide and do not, fewer matrices than ranks, experts and blocks."""
+    stacked = {"as_matrices": "stack"}
+    for case, shapes in [
+        (cases.Case("Muon", {}), [(16, 16), (32, 16)] * 12),
+        (cases.Case("Muon", {"blocks": 3, "state_bits": 8}), [(18, 5)] * 5 + [(3, 7)]),
+        (cases.Case("Muon", {"as_matrices": "flatten"}), [(6, 4, 3)] * 3),
+        (cases.Case("Muon", stacked), [(4, 8, 6)] * 3 + [(3, 6, 8)]),
+        (cases.Case("NorMuon", stacked), [(4, 8, 6), (2, 2, 6, 4)]),
+    ]:
+        for layout in layouts:
+            plain = make_params(shapes)
+            ours = case.ours([spread(x, *layout).requires_grad_() for x in plain])
+            plain = case.ours(plain)
+            count = [step_both(ours, plain, step) for step in range(3)][-1]
+            weights = [whole(params_of(x)) for x in (ours, plain)]
+            torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-4)
+            assert len(shapes) != 24 or 0 < count <= 4, (layout, count)
 
 
 def partial_gradients(mesh):
@@ -239,13 +259,14 @@ def main(rank, ranks, folder):
         *((every_rule, rows), (every_option, columns), (clipping, columns)),
         *((partial_gradients, line), (a_scaler_and_a_bad_shard, line), (swaps_under_fsdp, line)),
         *((checkpoints, line, folder), (offloaded_shards,)),
+        (dealt_matrices, [*rows, columns[0], (line, [Replicate()])]),
     ]
     if ranks == 4:
         grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("x", "y"))
         mixed = [(grid, [Shard(0), Shard(1)]), (grid, [Replicate(), Shard(0)]), (line, [Shard(0)])]
         mixed += [(grid, [Shard(0), Shard(0)]), (grid["y"], [Shard(1)])]
         checks = [(every_rule, mixed), (every_option, mixed), (clipping, mixed)]
-        checks += [(swaps_under_fsdp, grid)]
+        checks += [(swaps_under_fsdp, grid), (dealt_matrices, mixed)]
     for check, *arguments in checks:
         try:
             check(*arguments)

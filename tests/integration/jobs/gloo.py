@@ -20,7 +20,7 @@ from support import cases
 
 def new_model(case, dtype=torch.float32):
     torch.manual_seed(0)
-    bias = case.name != "Muon"
+    bias = not case.multiplies
     layers = [torch.nn.Linear(4, 7, bias), torch.nn.Tanh(), torch.nn.Linear(7, 2, bias)]
     return torch.nn.Sequential(*layers).to(dtype)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
+from xla_optim.backends.eager import stacks
 from xla_optim.backends.eager.joined import Joined
 from xla_optim.backends.eager.listing import Instruction, Listing, Merged, execute, listing
 from xla_optim.backends.in_place import InPlaceRunner, is_idle, obstacle_to_lists
@@ -17,7 +18,8 @@ from xla_optim.backends.scalars import Values, for_member
 from xla_optim.compat.tensors import as_real, element_index
 from xla_optim.ir import interpreter
 from xla_optim.ir.graph import Kind, Node, Total
-from xla_optim.ir.primitives import PRODUCTS, SHAPED, Op
+from xla_optim.ir.matrices import FromCore, collapsed
+from xla_optim.ir.primitives import SHAPED, Op
 from xla_optim.ir.program import Phase
 
 # A chunk's size in elements. On CPU its temporaries must stay in the cache. On accelerators it is
@@ -75,7 +77,10 @@ class ForeachRunner(InPlaceRunner):
     def __init__(self, batch: Batch, step: Step) -> None:
         is_dense = batch.traits.dense and batch.traits.state_follows and not batch.dtype.is_complex
         self.walks_memory = batch.program.elementwise and is_dense
-        super().__init__(batch, step)
+        program = collapsed(batch.program)
+        super().__init__(batch, step, program)
+        cores = (node.attr for node in program.update.body if isinstance(node.attr, FromCore))
+        self._source: FromCore | None = next(cores, None)
         self._joined = Joined(batch) if self.walks_memory else None
         phases = {depth: batch.program.measures[depth] for depth in self._measuring}
         self._by_element = {
@@ -113,7 +118,17 @@ class ForeachRunner(InPlaceRunner):
         present = operands.present
         for places in self._with_equal_coefficients(values, phase):
             pieces = [Piece(i, rows[i], 0) for i in places if not present or present[i]]
-            yield from chunks(pieces, self._batch.device, split=self._program.elementwise)
+            if self._source and (size := self._stack_size(self._source)):
+                yield from (pieces[i : i + size] for i in range(0, len(pieces), size))
+            else:
+                yield from chunks(pieces, self._batch.device, split=self._program.elementwise)
+
+    def _stack_size(self, source: FromCore) -> int | None:
+        """Ranks must agree on it, whatever their shards. On the CPU, the usual chunks will do."""
+        if source.exchange:
+            return int(source.exchange.members_per_stack)
+        elements = max(1, self._params[0].numel())
+        return None if self._params[0].is_cpu else max(1, stacks.STACK_ELEMENTS // elements)
 
     def _with_equal_coefficients(self, values: Values, phase: Phase) -> Iterable[Iterable[int]]:
         """The members, grouped so that each host coefficient is one Python number."""
@@ -213,32 +228,25 @@ class _ListOps:
         self._params, self._dtype = inputs[0], dtype
         # An update may overwrite all inputs but the gradients.
         self._read_only = range(len(inputs) - 1 if writes else 0, len(self._registers))
-        self._narrow: set[int] = set()  # A chain of 16-bit products is widened only at its end.
+        self._from_core: list[Sequence[Tensor]] = []
 
     def run(self, code: Listing) -> list[list[Tensor]]:
         execute(code, self._registers, self._apply)
-        self._widen(code.outputs)
         return [self._registers[register] for register in code.outputs]
 
     def _apply(self, instruction: Instruction) -> Any:
         node, args, _ = instruction
         if node.op is Op.CONST:
             return node.attr
-        if node.op in PRODUCTS or (node.op is Op.PERMUTE and args[0] in self._narrow):
-            self._narrow.add(len(self._registers))
-        else:
-            self._widen(args)
         values = [self._registers[i] for i in args]
+        if isinstance(node.attr, FromCore):
+            self._from_core = self._from_core or stacks.results_of(node.attr, values, self._dtype)
+            return list(self._from_core[node.attr.place])
         return (
             self._stacked(node, values)
             or self._foreach(instruction, values)
             or self._one_by_one(node, values)
         )
-
-    def _widen(self, registers: Iterable[int]) -> None:
-        for register in self._narrow.intersection(registers):
-            self._registers[register] = _as_dtype(self._registers[register], self._dtype)
-            self._narrow.remove(register)
 
     def _stacked(self, node: Node, values: list[Any]) -> list[Tensor] | None:
         """An op on one number for each piece, such as its norm, as one op on a vector."""
@@ -302,8 +310,6 @@ class _ListOps:
         rows = [
             [v[i] if isinstance(v, list) else v for v in values] for i in range(len(self._params))
         ]
-        if node.op in PRODUCTS:
-            return [interpreter.product(row, node.attr or self._dtype, self._dtype) for row in rows]
         results = [
             interpreter.on_torch(node, row, param, self._dtype)
             for row, param in zip(rows, self._params, strict=True)

@@ -4,12 +4,14 @@ import functools
 import itertools
 
 from xla_optim.ir.graph import Dims, Level, Node
+from xla_optim.ir.matrices import FromCore, collapsed
 from xla_optim.ir.primitives import PRODUCTS, REDUCTIONS, Op
 from xla_optim.ir.program import Phase, Program
 
 Axes = tuple[int, ...]
 _Labels = tuple[int | None, ...]  # For each dimension its axis, or None if its size is 1.
 
+MULTIPLIES = "the rule multiplies or transposes matrices"
 _ANY_SHAPE = (-1,)  # A program for all shapes sees its parameter as flat.
 
 
@@ -28,12 +30,13 @@ def state_labels(program: Program, key: str) -> _Labels:
 
 @functools.lru_cache(maxsize=2048)
 def _labels_in_update(program: Program) -> dict[Node, _Labels]:
-    return labels_of(program, program.update)
+    return labels_of(short := collapsed(program), short.update)
 
 
 def labels_of(program: Program, phase: Phase) -> dict[Node, _Labels]:
-    if any(node.op in PRODUCTS or node.op is Op.PERMUTE for node in phase.body):
-        raise Unfusable("the rule multiplies or transposes matrices")
+    plain = (node for node in phase.body if not isinstance(node.attr, FromCore))
+    if any(node.op in PRODUCTS or node.op is Op.PERMUTE for node in plain):
+        raise Unfusable(MULTIPLIES)
     if any(node.op is Op.EVERY_NTH for node in phase.body):
         raise Unfusable("the rule samples every nth element")
     shape = _sizes(program.param.dims)
@@ -44,7 +47,9 @@ def labels_of(program: Program, phase: Phase) -> dict[Node, _Labels]:
         if node.level is not Level.TENSOR:
             continue
         sizes, args = _sizes(node.dims), [labels[arg] for arg in node.args if arg in labels]
-        if node.op is Op.STATE and node in reshaped and len(sizes) != len(shape):
+        if isinstance(node.attr, FromCore):
+            labels[node] = _align(sizes, shape)
+        elif node.op is Op.STATE and node in reshaped and len(sizes) != len(shape):
             view = _sizes(reshaped[node].dims)
             labels[node] = _reshape(_align(view, shape), view, sizes)
         elif node.op is Op.RESHAPE and args:

@@ -10,7 +10,7 @@ from torch import Tensor
 from xla_optim import build_cache
 from xla_optim.backends.batch import Batch, GlobalNumbers, Operands, Step
 from xla_optim.backends.fused import cpp_kernel, cpp_source, triton_kernel
-from xla_optim.backends.fused.axes import Unfusable
+from xla_optim.backends.fused.axes import MULTIPLIES, Unfusable
 from xla_optim.backends.fused.loops import ABSENT, Nest, nests_of
 from xla_optim.backends.fused.memory import FusedRunner, obstacle_to_fusing
 from xla_optim.backends.fused.tiles import Tables
@@ -33,6 +33,8 @@ class KernelBackend(Backend):
             return f"no kernels are generated for {device}"
         if problem := obstacle_to_fusing(batch):
             return problem
+        if batch.program.has_products:
+            return MULTIPLIES
         try:
             nests = _nests(batch)
         except Unfusable as error:

@@ -10,11 +10,14 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from xla_optim.backends.xla import dealing
 from xla_optim.backends.xla.lowering import Lowered, Lowering
 from xla_optim.backends.xla.tuning import PACKED_ELEMENTS, Tuning
+from xla_optim.compat.spmd import Tiling
 from xla_optim.compat.xla_builder import Builder, Computation, XlaOp
 from xla_optim.ir.graph import Kind, Level, Node, Total, schedule
-from xla_optim.ir.primitives import PRODUCTS, Combine, Op
+from xla_optim.ir.matrices import Core, core_of, narrow_dtype
+from xla_optim.ir.primitives import Combine, Op
 from xla_optim.ir.program import Phase, Program, arguments_below
 
 TensorType: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
@@ -46,6 +49,7 @@ class Part(NamedTuple):
     # by their group, and never because values happen to be equal, which would cost compiles.
     coefficient_sets: tuple[int, ...]
     scalars_agree: bool  # Whether the scalar state on the device is the same for all.
+    tilings: tuple[Tiling, ...] = ()  # Under SPMD, the members' own, if the rule has products.
 
 
 class Blueprint(NamedTuple):
@@ -101,25 +105,6 @@ def _param_follows_state(program: Program) -> bool:
     return program.elementwise and old_state.isdisjoint(schedule([new_param], new_state))
 
 
-@functools.lru_cache(maxsize=2048)
-def _between_products(phase: Phase) -> tuple[list[Node], list[Node], list[Node]]:
-    """The nodes from the first matrix product to the last, their arguments and their results."""
-    before = set(schedule(node for node in phase.body if node.op in PRODUCTS))
-    inside: dict[Node, None] = {}
-    for node in phase.body:
-        is_view = node.op is Op.PERMUTE and any(
-            node in x.args and node.args[0] in x.args for x in phase.body if x.op in PRODUCTS
-        )
-        if node in before and (
-            node.op in PRODUCTS or is_view or any(x in inside for x in node.args)
-        ):
-            inside[node] = None
-    taken = [x for node in inside for x in node.args if x.level is Level.TENSOR and x not in inside]
-    outside = [x for node in phase.body if node not in inside for x in node.args]
-    given = [node for node in inside if node in outside or node in phase.outputs]
-    return list(inside), list(dict.fromkeys(taken)), given
-
-
 def _leading_axis(members: int) -> list[int]:
     """The size of a stack's first axis, which a single member does not have."""
     return [members] if members > 1 else []
@@ -145,8 +130,8 @@ class _Assembly:
     def build(self) -> Computation:
         for part in self._blueprint.parts:
             coefficients = self._coefficients(part)
-            if part.program.has_products and not part.phase.totals:
-                self._update_matrices(part, coefficients)
+            if not part.phase.totals and (core := core_of(part.program)):
+                self._update_matrices(part, core, coefficients)
                 continue
             for places in self._stacks(part):
                 (self._measure if part.phase.totals else self._update)(part, places, coefficients)
@@ -250,35 +235,51 @@ class _Assembly:
                 own[node] = self._rows(new, row, 1) if new.stacked else new
             self._compute(part, alone, own, every_output[:1])
 
-    def _update_matrices(self, part: Part, coefficients: Values) -> None:
-        """Stacks equal matrices for their products, and does the element-wise work one by one."""
-        together, taken, given = _between_products(part.phase)
-        shape = self._shape(part, range(1))
-        size = max(1, self._blueprint.tuning.batched_elements // max(1, math.prod(shape)))
-        size = size if part.program.param.dims is not None else 1
-        for start in range(0, len(part.members), size):
-            places = range(start, min(start + size, len(part.members)))
-            alone = [range(place, place + 1) for place in places]
-            each = [self._load(part, own, coefficients) for own in alone]
-            if len(places) > 1:
-                for own, values in zip(alone, each, strict=True):
-                    self._run(part, own, values, taken)
-                lowering = Lowering(
-                    self._builder, part.program.dtype, shape, len(places), self._counter
-                )
-                sets = part.coefficient_sets[places.start : places.stop]
-                stacked = {
-                    x: self._for_members(coefficients[x], sets) for x in part.phase.coefficients
-                }
-                for node in taken:
-                    narrow = node.attr if node.op is Op.ROUND_TO else None
-                    stacked[node] = lowering.stack([values[node] for values in each], narrow)
-                lowering.run(schedule(together, stacked), stacked)
-                for (row, values), node in itertools.product(enumerate(each), given):
-                    new = stacked[node]
-                    values[node] = self._rows(new, row, 1) if new.stacked else new
-            for own, values in zip(alone, each, strict=True):
-                self._compute(part, own, values, range(len(part.phase.outputs)))
+    def _update_matrices(self, part: Part, core: Core, coefficients: Values) -> None:
+        """Stacks equal matrices for their core, and does the element-wise work one by one."""
+        elements, limit = (
+            math.prod(self._shape(part, range(1))),
+            self._blueprint.tuning.batched_elements,
+        )
+        alike: dict[Tiling | None, list[int]] = defaultdict(list)
+        for place in range(len(part.members)):
+            alike[part.tilings[place] if part.tilings else None].append(place)
+        for tiling, places in alike.items():
+            size = dealing.members_per_stack(tiling, core.copies, elements, limit)
+            for start in range(0, len(places), size):
+                alone = [range(place, place + 1) for place in places[start : start + size]]
+                each = {own: self._load(part, own, coefficients) for own in alone}
+                if len(alone) > 1 or (tiling and core.copies > 1):
+                    self._run_core(part, core, each, coefficients, tiling)
+                for own, values in each.items():
+                    self._compute(part, own, values, range(len(part.phase.outputs)))
+
+    def _run_core(
+        self,
+        part: Part,
+        core: Core,
+        each: dict[range, Values],
+        coefficients: Values,
+        tiling: Tiling | None,
+    ) -> None:
+        """Adds the core's results to each member's values."""
+        rows, tilings = dealing.deal(tiling, len(each), core.copies) if tiling else (len(each), [])
+        for own, values in each.items():
+            self._run(part, own, values, core.taken)
+        padded = [*each, *[next(reversed(each))] * (rows - len(each))]
+        shape = self._shape(part, padded[0])
+        lowering = Lowering(self._builder, part.program.dtype, shape, rows, self._counter)
+        sets = [part.coefficient_sets[own.start] for own in padded]
+        stacked = {x: self._for_members(coefficients[x], sets) for x in part.phase.coefficients}
+        for node in core.taken:
+            column = [each[own][node] for own in padded]
+            stacked[node] = lowering.stack(column, narrow_dtype(node), tilings)
+        lowering.run(schedule(core.given, stacked), stacked)
+        for node in core.given:
+            whole = stacked[node]
+            whole = lowering.moved(whole, narrow_dtype(node), tilings[::-1]) if tilings else whole
+            for row, values in enumerate(each.values()):
+                values[node] = self._rows(whole, row, 1)
 
     def _with_conditions_as_bits(self, part: Part, values: Values) -> Values:
         """Passes a kernel's conditions as the bits of one operand, if it would have too many."""

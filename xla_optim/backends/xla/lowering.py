@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from xla_optim.backends.xla import tuning
+from xla_optim.compat.spmd import Tiling
 from xla_optim.compat.xla_builder import Builder, XlaOp
 from xla_optim.ir.graph import Kind, Node
 from xla_optim.ir.interpreter import SEED_STRIDE, SEEDS, torch_dtype
@@ -88,16 +89,26 @@ class Lowering:
             index = self._op("Add", index, self._op("Mul", iota, stride))
         return Lowered(index, self._shape, stacked)
 
-    def stack(self, rows: Sequence[Lowered], dtype: torch.dtype | None) -> Lowered:
+    def stack(
+        self, rows: Sequence[Lowered], dtype: torch.dtype | None, tilings: Sequence[Tiling]
+    ) -> Lowered:
         """Stacks the rows. If they have been rounded to a `dtype`, they are copied in that."""
         shape = rows[0].shape
         parts = [self._op("Reshape", x.op, sizes=[1, *shape]) for x in rows]
         parts = [self._builder.convert(x, dtype) for x in parts] if dtype else parts
-        result = self._op("ConcatInDim", *parts, dimension=0)
+        joined = self._op("ConcatInDim", *parts, dimension=0)
+        return self.moved(Lowered(joined, shape, True), dtype, tilings)
+
+    def moved(
+        self, stack: Lowered, dtype: torch.dtype | None, tilings: Sequence[Tiling]
+    ) -> Lowered:
+        """Takes it through these tilings, in `dtype`. An axis of size 1 is never cut."""
+        op = self._builder.convert(stack.op, dtype) if dtype else stack.op
+        for tiling in tilings:
+            op = self._builder.with_sharding(op, *tiling.for_shape((self._rows, *stack.shape)))
         if dtype:
-            result = self._builder.convert(result, self._dtype)
-            self._rounded[result] = dtype
-        return Lowered(result, shape, True)
+            self._rounded[op := self._builder.convert(op, self._dtype)] = dtype
+        return stack._replace(op=op)
 
     def total(self, combine: Combine, terms: Sequence[Lowered], *, wide: bool = False) -> XlaOp:
         """Joins all elements of all the terms. With `wide`, a norm is summed in float64."""
@@ -163,7 +174,10 @@ class Lowering:
         return Lowering(self._builder, self._dtype, shape).element_index([0], False).op
 
     def _reshape(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
-        return self._op("Reshape", args[0].op, sizes=self._sizes(shape, args[0].stacked))
+        result = self._op("Reshape", args[0].op, sizes=self._sizes(shape, args[0].stacked))
+        if args[0].op in self._rounded:
+            self._rounded[result] = self._rounded[args[0].op]
+        return result
 
     def _every_nth(self, node: Node, args: list[Lowered], shape: tuple[int, ...]) -> XlaOp:
         (x,), count = args, math.prod(args[0].shape)

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xla_optim import config
 from xla_optim.backends.batch import Batch, GlobalNumbers, Member, Operands, Step
 from xla_optim.backends.protocol import Backend, PartialTotals, Runner, commit_whole
 from xla_optim.backends.scalars import HostStage, Values, device_numbers
 from xla_optim.backends.xla import computation, packs, state, tuning
 from xla_optim.backends.xla.computation import Blueprint, MemberRefs, Part, Ref, scalar_nodes
-from xla_optim.compat import xla_runtime, xla_writes
+from xla_optim.compat import spmd, xla_runtime, xla_writes
 from xla_optim.compat.xla_builder import Computation
 from xla_optim.ir.graph import Level, Node, schedule
 from xla_optim.ir.primitives import Op
@@ -217,8 +218,18 @@ class XlaRunner(Runner[_Bound]):
                 places = range(count) if by_group or count == 1 else part.host.group_places
                 numbers.append((node, tuple(inputs[place] for place in places)))
             program = part.batch.program.expanded
+            is_dealt = program.has_products and spmd.is_on() and not config.converts_to_shardy()
+            tilings = tuple(spmd.tiling_of(x.param) for x in part.batch.members if is_dealt)
             parts.append(
-                Part(program, part.phase, part.members, tuple(numbers), tuple(sets), on_device)
+                Part(
+                    program,
+                    part.phase,
+                    part.members,
+                    tuple(numbers),
+                    tuple(sets),
+                    on_device,
+                    tilings,
+                )
             )
         written = len(tensors) if self._writes_grads else self._first_grad
         written = written if joint is self._update else 0

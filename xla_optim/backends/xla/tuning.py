@@ -32,7 +32,7 @@ class Tuning(NamedTuple):
     has_mixed_products: bool = True
     # With more operands than this, a kernel takes its conditions as the bits of one.
     most_operands: float = math.inf
-    # Equal matrices are multiplied together, up to so many elements.
+    # Equal matrices are multiplied together, up to so many elements on each device.
     batched_elements: int = 2**25
 
 
@@ -52,5 +52,9 @@ def current() -> Tuning:
         tuning = tuning._replace(joins_flat_below=min(tuning.joins_flat_below, 64))
     if xla_runtime.narrows_float32():  # XLA_USE_BF16 narrows float64 too.
         tuning = tuning._replace(sums_wide=False)
-    # Matrices that are sharded differently would have to be moved together.
-    return tuning._replace(batched_elements=0) if spmd.is_on() else tuning
+    # Shardy does not take the shardings with which stacks are dealt out.
+    return (
+        tuning._replace(batched_elements=0)
+        if spmd.is_on() and config.converts_to_shardy()
+        else tuning
+    )

@@ -61,8 +61,10 @@ def _is_plain(tx: Any, variable: Any) -> bool:
     edits = effects.store_attr_mutations.get(variable, {}).values()
     mutable = [id(x) for x in parts if type(x) not in (*_ATOMS, tuple)]
     tracked = filter(None, map(effects.id_to_variable.get, mutable))
-    return all(type(x) in (*_ATOMS, *_CONTAINERS) for x in parts) and not any(
-        map(effects.is_modified, tracked)
+    return (
+        all(type(x) in (*_ATOMS, *_CONTAINERS) for x in parts)
+        and all(isinstance(x, kinds.ConstantVariable) for x in edits)
+        and not any(map(effects.is_modified, tracked))
     )
 
 

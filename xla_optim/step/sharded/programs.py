@@ -11,8 +11,10 @@ from typing import NamedTuple
 from xla_optim.backends.fused.axes import Unfusable, labels_of
 from xla_optim.compat.dtensors import Labels, Layout
 from xla_optim.ir.graph import Dims, Kind, Level, Node, Total, Value, apply, schedule, tensor_op
+from xla_optim.ir.matrices import Core, FromCore, collapsed
 from xla_optim.ir.primitives import REDUCTIONS, Op
 from xla_optim.ir.program import Phase, Program
+from xla_optim.step.sharded.dealing import Exchange
 
 
 class Cut(NamedTuple):
@@ -34,7 +36,7 @@ class LocalProgram(NamedTuple):
 def localized(program: Program, layout: Layout, *, is_empty: bool) -> LocalProgram | None:
     """None if the program needs whole tensors. That is so on every rank or on none."""
     try:
-        return _Rewriter(program, layout, is_empty).result()
+        return _Rewriter(collapsed(program), layout, is_empty).result()
     except Unfusable:
         return None
 
@@ -105,6 +107,8 @@ class _Rewriter:
             labels = self._labels.get(node) or self._labels[self._program.param]
             dims = tuple(1 if axis is None else len(self._box[axis]) for axis in labels)
         attr = dims if node.op is Op.RESHAPE else node.attr
+        if isinstance(attr, FromCore):
+            attr = attr._replace(exchange=self._exchange(attr.core))
         new = dataclasses.replace(node, args=args, dims=dims, attr=attr)
         if node.op is Op.IOTA and dims != node.dims:
             self._iotas[key := f"#{len(self._added)}"] = node.dims, self._labels[node]
@@ -113,6 +117,14 @@ class _Rewriter:
             return new
         across = tuple(x for x in self._cutting(node.args[0]) if x not in self._cutting(node))
         return self._cut(new, across) if across else new
+
+    def _exchange(self, core: Core) -> Exchange:
+        sources = [x for x in self._labels if isinstance(x.attr, FromCore)]
+        labels = {core.given[x.attr.place]: self._labels[x] for x in sources}
+        labels |= {
+            x: self._labels[arg] for x, arg in zip(core.taken, sources[0].args, strict=False)
+        }
+        return Exchange(core, self._layout, labels)
 
     def _cut(self, node: Node, mesh_dims: tuple[int, ...]) -> Node:
         key, term, share = f"#{len(self._added)}", Value(node.args[0]), node

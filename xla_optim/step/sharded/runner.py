@@ -137,7 +137,9 @@ def _part(batch: Batch) -> _Part:
         for x in local.stages
     ]
     for stage in () if program.elementwise else stages:
-        if is_empty:
+        if stage.program.has_products:
+            stage.backend, stage.reason = "foreach", "whole matrices are dealt out over the ranks"
+        elif is_empty:
             stage.backend, stage.reason = "tensor", "this rank's shard is empty"
         else:
             stage.backend, stage.reason = choice.choose(stage, compiling=False)

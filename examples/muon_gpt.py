@@ -49,16 +49,8 @@ args = parser.parse_args()
 torch.manual_seed(0)
 device, text = torch_xla.device(), torch.tensor(list(inspect.getsource(argparse).encode()))
 model = GPT(args.layers).to(device)
-fused, matrices, others = [], [], []
-for name, param in model.named_parameters():
-    is_hidden = name.startswith("blocks") and param.ndim == 2
-    (others if not is_hidden else fused if "qkv" in name else matrices).append(param)
-optimizer = xla_optim.combine(
-    xla_optim.Muon([{"params": fused, "blocks": 3}, {"params": matrices}], lr=0.02),
-    xla_optim.AdamW(others, lr=3e-3),
-    max_grad_norm=1.0,
-    skip_nonfinite=True,
-)
+optimizer = xla_optim.muon_with_adamw(model, lr=1e-2, max_grad_norm=1.0, skip_nonfinite=True)
+print(optimizer)
 schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, args.steps)
 
 for step in range(args.steps):

@@ -27,10 +27,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import xla_optim
 
+
+def given_parameters(kind, **fixed):
+    return lambda model, **options: kind(model.parameters(), **fixed, **options)
+
+
 OPTIMIZERS = {
-    "float32": xla_optim.AdamW,
-    "state_bits=8": partial(xla_optim.AdamW, state_bits=8),
-    "torchao": AdamW8bit,
+    "float32": given_parameters(xla_optim.AdamW),
+    "state_bits=8": given_parameters(xla_optim.AdamW, state_bits=8),
+    "torchao": given_parameters(AdamW8bit),
 }
 PRETRAINED = "distilbert/distilgpt2"
 # These hold about as many bytes as a run reads, so the model cannot learn them by heart.
@@ -107,7 +112,7 @@ def train(job, seed, make_optimizer):
     held_out = draw_batches(job, text[split:], job.held_out_batches, seed=0)
     torch.manual_seed(seed)
     model = job.make_model()
-    optimizer = make_optimizer(model.parameters(), lr=job.lr, weight_decay=0.01)
+    optimizer = make_optimizer(model, lr=job.lr, weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, partial(warm_up_and_decay, steps=job.steps)
     )

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from xla_optim.capturing.entry import capture
     from xla_optim.tools.profiler import profile, watch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "ASGD",
     "LAMB",

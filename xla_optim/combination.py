@@ -113,7 +113,7 @@ class Combined(Optimizer):
                 shown = ", ".join(f"{key}={x!r}" for key, x in group.items() if key not in hidden)
                 count = sum(param.numel() for param in params)
                 lines += [f"{type(member).__name__}: {len(params)} tensors, {count:,} elements"]
-                names = (re.sub(r"\b\d+\b", "*", x) for x in group.get("param_names", ()))
+                names = (re.sub(r"\.\d+\.(?=.*\.)", ".*.", x) for x in group.get("param_names", ()))
                 lines += [f"    {line}" for line in (shown, *dict.fromkeys(names))]
         return "\n    ".join([f"{type(self).__name__} (", *lines]) + "\n)"
 

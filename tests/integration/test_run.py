@@ -87,7 +87,7 @@ def test_under_torchrun(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    assert run_python(*torchrun, *RUN, script, env=NO_SHIM) == "xla_optim.swap\n"
+    assert run_python(*torchrun_on_loopback(), *RUN, script, env=NO_SHIM) == "xla_optim.swap\n"
 
 
 @pytest.mark.xla

@@ -1,12 +1,14 @@
 """Muon on more than matrices, against the NumPy reference on the matrices cut out by hand."""
 
+import copy
+
 import pytest
 import torch
 
 import xla_optim
 
 from support import references
-from support.training import give_grads, make_params, sync
+from support.training import give_grads, make_params, params_of, sync, train
 
 
 def grid(x):
@@ -62,3 +64,55 @@ def test_the_unclamped_rate_also_shrinks():
 def test_refusals(shape, options, message):
     with pytest.raises(ValueError, match=message):
         xla_optim.Muon([{"params": make_params([shape]), **options}])
+
+
+def changes(optimizer, steps=4):
+    start = copy.deepcopy([x.detach().cpu() for x in params_of(optimizer)])
+    ends = [x.detach().cpu() for x in params_of(train(optimizer, steps))]
+    return torch.cat([(end - x).flatten() for end, x in zip(ends, start, strict=True)])
+
+
+def assert_near(actual, expected, share):
+    assert (actual - expected).norm() < share * expected.norm()
+
+
+SHAPES = [(48, 32), (32, 64)]
+
+
+def test_polar_express_follows_timm(device):
+    timm = pytest.importorskip("timm.optim")
+    options = {"lr": 0.02, "weight_decay": 0.0, "nesterov": True, "adjust_lr_fn": "original"}
+    options["ns_coefficients"] = "polar_express"
+    expected = changes(timm.Muon(make_params(SHAPES), **options))
+    # The two round to bfloat16 at different points. torch's coefficients are much further off.
+    assert_near(changes(xla_optim.Muon(make_params(SHAPES, device), **options)), expected, 0.06)
+    usual = changes(xla_optim.Muon(make_params(SHAPES), lr=0.02, weight_decay=0.0))
+    assert (usual - expected).norm() > 0.12 * expected.norm()
+
+
+def test_normuon_follows_pytorch_optimizer(device):
+    peer = pytest.importorskip("pytorch_optimizer")
+    options = {"lr": 0.02, "weight_decay": 0.1, "momentum": 0.95, "beta2": 0.95}
+    group = {"params": make_params(SHAPES), "use_muon": True}
+    expected = changes(peer.NorMuon([group], update_scale="match_rms", **options))
+    assert_near(changes(xla_optim.NorMuon(make_params(SHAPES, device), **options)), expected, 0.04)
+
+
+def test_each_iteration_takes_its_own_triple(device):
+    triples = [(3.0, -3.2, 1.2), (1.5, -0.5, 0.0)]
+    (param,) = make_params([(4, 6)], device)
+    give_grads([param], 0)
+    x, start = param.grad.cpu() / param.grad.cpu().norm(), param.detach().cpu().clone()
+    for a, b, c in triples:
+        x = a * x + (b * x @ x.T + c * x @ x.T @ x @ x.T) @ x
+    xla_optim.Muon([param], lr=1.0, weight_decay=0, ns_coefficients=triples, ns_steps=2).step()
+    assert_near(start - param.detach().cpu(), x, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("coefficients", "message"),
+    [("polar", "polar_express"), ([(1, 2, 3)] * 2, "ns_steps is 5"), ([(1, 2)] * 5, "threes")],
+)
+def test_bad_coefficients_are_refused(coefficients, message):
+    with pytest.raises(ValueError, match=message):
+        xla_optim.Muon(make_params(SHAPES), ns_coefficients=coefficients)

@@ -97,6 +97,7 @@ def test_narrow_dtypes_compute_in_float32(case, backend, dtype, monkeypatch):
     assert backends_of(ours) == {backend}
     widens = dtype is torch.float16 or case.name == "TransformersAdafactor"
     kept = torch.float32 if widens else dtype
+    actual["state"].get(0, {}).pop("second_momentum_buffer", None)  # NorMuon's is always wide.
     assert {x.dtype for x in actual["state"].get(0, {}).values() if x.ndim} <= {kept}
 
 

@@ -4,6 +4,7 @@
 """
 
 import importlib.util
+import os
 import runpy
 import sys
 
@@ -22,4 +23,5 @@ def forbid_metadata_queries():
 if __name__ == "__main__":
     forbid_metadata_queries()
     del sys.argv[0]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))  # As Python does for a script.
     runpy.run_path(sys.argv[0], run_name="__main__")

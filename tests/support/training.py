@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -132,6 +133,13 @@ def xla_counts():
     counts.aliased = [
         int(x) for _, x in (metrics.metric_data("InputOutputAliasCount") or [0, 0, []])[2]
     ]
+
+
+def torchrun_on_loopback():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
 
 
 def run_python(*arguments, env=None, cwd=None):

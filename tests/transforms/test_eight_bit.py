@@ -26,6 +26,7 @@ from support.training import (
 )
 
 NAMES = ("Adam", "AdamW", "NAdam", "RAdam", "LAMB", "RMSprop", "AdEMAMix")
+TAKE_IT = (*NAMES, "Lion", *cases.WITH_PRODUCTS)
 CASES = [case for case in cases.ONE_EACH if case.name in NAMES]
 CODES = ("second_moment_codes", "first_moment_codes")
 WITH_MOMENTUM = cases.Case("RMSprop", {"momentum": 0.5})
@@ -279,7 +280,7 @@ def test_a_damaged_checkpoint_is_refused(damage, message, options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((case.name, {"state_bits": 8}) for case in cases.ONE_EACH if case.name not in NAMES),
+        *((case.name, {"state_bits": 8}) for case in cases.ONE_EACH if case.name not in TAKE_IT),
         *(("AdamW", {"state_bits": bits}) for bits in (4, 16, "8", True)),
         ("AdamW", {"state_bits": 8, "amsgrad": True}),
         ("AdamW", {"state_bits": 8, "state_dtype": torch.bfloat16}),

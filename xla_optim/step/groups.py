@@ -65,7 +65,8 @@ class Recipe:
     def check_group(self, group: dict[str, Any], index: int) -> None:
         defaults = {**self.rule.extra_options, **self.defaults}
         for name in self.rule.self_checked:
-            defaults.pop(name, None)
+            if hasattr(group.get(name), "__len__"):
+                defaults.pop(name, None)
         options.check_group(defaults, group, index, self.opted_in)
         self.rule.check_group({**self.rule.extra_options, **self.defaults, **group})
         check_rule({**self.defaults, **group}, self.rule, self.owner, index)

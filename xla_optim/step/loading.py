@@ -184,7 +184,8 @@ def _state(
 
 def _keep_started(batch: Batch, state: dict[Any, Any]) -> bool:
     """Drops the members whose state has only a wrapper's entries, which are loaded unchanged."""
-    idle = {m for m in batch.members if m.draft.keys().isdisjoint(batch.program.initial)}
+    keys = batch.program.initial.keys()
+    idle = {m for m in batch.members if keys.isdisjoint(m.draft) and not m.replaced}
     state.update((member.param, member.draft) for member in idle)
     batch.members = [member for member in batch.members if member not in idle]
     return bool(batch.members)

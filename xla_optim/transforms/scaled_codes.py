@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from xla_optim import ops
-from xla_optim.ir.graph import Kind, Value, apply, as_node
+from xla_optim.ir.graph import Kind, Node, Value, apply, as_node
 from xla_optim.ir.primitives import Op
 from xla_optim.rule import State
 from xla_optim.transforms.codec import Codec
@@ -21,6 +21,10 @@ from xla_optim.transforms.eight_bit import TinyFloat, as_float
 _SHARE = TinyFloat(-7, 4, 128)
 _LARGEST_SHARE = 2 - 2**-4 - 2**-7  # What the last code stands for.
 _SMALLEST_SCALE = 2.0**-100  # Its reciprocal is finite.
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op is Op.FULL and node.args[0].op is Op.CONST and node.args[0].attr == 0
 
 
 class ScaledCodec(Codec):
@@ -41,6 +45,8 @@ class ScaledCodec(Codec):
         axes = tuple(range(1, moment.ndim)) or None
         largest = ops.max(finite, axes) if moment.numel() else ops.sum(finite, axes)
         scales = largest / _LARGEST_SHARE
+        if _is_zero(as_node(moment)):  # New state is then made without reading the parameter.
+            return {self._codes: moment, self._scales: ops.zeros(scales.shape)}
         dropped = _SHARE.dropped_bits
         carry = 2 ** (dropped - 1) if noise is None else apply(Op.SHR, noise, attr=32 - dropped)
         codes = as_float(_SHARE.code_of(size * (1 / ops.maximum(scales, _SMALLEST_SCALE)), carry))

@@ -108,7 +108,7 @@ def whole_experts_stay_where_they_are():
 def a_rule_of_ones_own():
     program = trained(Whitening, Whitening, [(16, 16)] * 8, LINE, ("x", None))
     assert partitioned.multiplications(program) == 2 * 16**3 * 8 / 4
-    assert len(partitioned.collectives(program)) == 2
+    assert len(partitioned.collectives(program)) == 3  # One value there, and two back.
 
 
 a_share_of_the_work()

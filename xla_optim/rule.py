@@ -51,7 +51,10 @@ class Rule:
     """Numeric options that shape the computation, such as a loop count. A change recompiles."""
 
     switches: ClassVar[tuple[str, ...]] = ()
-    """Numeric options that bring state with them. See `Hyper.has_used`."""
+    """Numeric options that bring state with them, and do not compile at every zero.
+
+    See `Hyper.has_used`.
+    """
 
     optimizer_options: ClassVar[tuple[str, ...]] = ()
     """Options that all groups take from the first, as the state of the whole optimizer needs."""
@@ -84,14 +87,19 @@ class Rule:
     """Whether state that underflows to zero gives a huge step, so that float16 is refused."""
 
     first_moment: ClassVar[str | None] = None
+    """The name of the average of the gradient, for `state_bits` to store."""
+
     second_moment: ClassVar[str | None] = None
-    """The names of the averages of the gradient and of its square, for `state_bits` to store."""
+    """The same for the average of its square."""
 
     too_fine_for_8_bits: ClassVar[tuple[str, ...]] = ()
     """Flags under which `state_bits` is refused."""
 
     def second_moment_decay(self, hyper: Hyper) -> Operand:
-        """The factor by which the second moment shrinks in a step without a gradient."""
+        """The factor by which the second moment shrinks in a step without a gradient.
+
+        It is `betas[1]` unless a rule says otherwise.
+        """
         decay: Operand = hyper.betas[1]
         return decay
 
@@ -126,7 +134,10 @@ class Rule:
         """Raise if no step may be taken while the group's flags are like this."""
 
     def sparse_update(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
-        """How a sparse gradient is applied: to its own rows, as a dense one, or not at all."""
+        """How a sparse gradient is applied: to its own rows, as a dense one, or not at all.
+
+        "rows" is right only if a zero gradient changes nothing.
+        """
         return None
 
     def repair_group(self, group: dict[str, Any], states: list[dict[str, Any]]) -> None:

@@ -3,14 +3,13 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support.training import QUICK_COMPILE, run_python
+from support.training import QUICK_COMPILE, run_python, torchrun_on_loopback
 
 UNCHANGED = Path(__file__).parent / "jobs" / "unchanged.py"
 RUN = ["-m", "xla_optim", "run"]
@@ -84,9 +83,6 @@ def test_arguments_streams_signals_and_the_exit_code_are_the_scripts(
 def test_under_torchrun(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import torch; print(type(torch.optim.Adam([torch.ones(1)])).__module__)")
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
     assert run_python(*torchrun_on_loopback(), *RUN, script, env=NO_SHIM) == "xla_optim.swap\n"
 
 

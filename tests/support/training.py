@@ -136,9 +136,8 @@ def xla_counts():
 
 
 def torchrun_on_loopback():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
     return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
 
 

@@ -23,6 +23,19 @@ def profile(*, warmup: int = DEFAULT_WARMUP) -> Iterator[Report]:
                 train_step(batch)
         assert not report.findings, report
 
+    It has these attributes:
+
+    - `findings`, `advice`, `uncaptured` and `top_finding`. Each item has `kind`, `message`,
+      `remedy`, `count`, `steps`, `file`, `line`, `origin` and a rough `saving_ms`.
+    - `steps`. Each has `number`, `warmup`, `probed`, `forward_ms`, `backward_ms`, `optimizer_ms`,
+      `sync_ms`, `read_ms` and the counts below.
+    - `warmup` and `steady`, which sum `steps`, `compiles`, `compile_ms`, `executions`,
+      `host_reads`, `fallbacks`, `captured_nodes` and `traced_ops`.
+    - `median_ms`, of "forward", "backward", "optimizer", "sync" and "total".
+    - `optimizer_share`, from 0 to 1.
+    - `ops`. Each of the optimizer's has `name`, `calls`, `total_ms`, `meta_ms` and `where`.
+    - `notes`, which say what the profiler could not see.
+
     Args:
         warmup: how many first steps may compile, and are left out of times and findings.
     """

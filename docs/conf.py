@@ -20,5 +20,11 @@ def add_contents(app, name, source):
         source[0] += "\n".join(["", "```{toctree}", ":hidden:", *pages, "```"])
 
 
+def escape_stars(app, what, name, documented, options, lines):
+    """Napoleon takes `**options` for bold text where it ends a list of names."""
+    lines[:] = [line.replace(", **options:", r", \*\*options:") for line in lines]
+
+
 def setup(app):
+    app.connect("autodoc-process-docstring", escape_stars, priority=0)
     app.connect("source-read", add_contents)

@@ -1,6 +1,7 @@
 """`muon_with_adamw`: decides which of a model's parameters are its hidden matrices."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -14,8 +15,9 @@ from xla_optim.optimizers.adam import AdamW
 from xla_optim.optimizers.muon import Muon
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_HEAD = re.compile(r"(\w+_)?head|head_dist|classifier|score|qa_outputs|cls")
-_EMBEDDING = re.compile(r"(^|\.)(\w+_)?embed(ding)?s?(_\w+)?\.|(^|\.)(gate|router)\.weight$")
+_HEAD = re.compile(r"(\w+_)?(heads?|pred)|head_dist|classifier|score|qa_outputs|cls")
+_HEAD_AT_THE_TOP = ("fc", "out", "output")
+_EMBEDDING = re.compile(r"(^|\.)(\w+_)?embed(ding)?s?(_\w+)?\.|(^|\.)(gate|router)\.")
 _GETTERS = ("get_output_embeddings", "get_classifier")  # transformers' and timm's.
 
 
@@ -86,7 +88,9 @@ def _hidden_matrices(model: nn.Module) -> dict[int, str | None]:
     outer = {id(param) for module in _outer_layers(model) for param in module.parameters()}
     for path, module in model.named_modules():
         for name, param in module.named_parameters(path, recurse=False):
-            is_map = _is_linear_map(module) or (param.ndim == 3 and "expert" in name.lower())
+            is_map = _is_linear_map(module) or (
+                param.ndim == 3 and "expert" in f"{name} {type(module).__name__}".lower()
+            )
             if is_map and param.ndim > 1 and "bias" not in name and not _EMBEDDING.search(name):
                 sides = param.shape[:2] if isinstance(module, _CONVOLUTIONS) else param.shape[-2:]
                 if id(param) not in outer and min(sides) > 1:
@@ -94,8 +98,8 @@ def _hidden_matrices(model: nn.Module) -> dict[int, str | None]:
     return found
 
 
-def _is_linear_map(module: nn.Module) -> bool:
-    kinds = (nn.Linear, nn.MultiheadAttention, nn.RNNBase, *_CONVOLUTIONS)
+def _is_linear_map(module: nn.Module | None) -> bool:
+    kinds = (nn.Linear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, *_CONVOLUTIONS)
     return isinstance(module, kinds) or type(module).__name__ == "Conv1D"  # GPT-2's linear layer.
 
 
@@ -112,19 +116,24 @@ def _outer_layers(model: nn.Module) -> list[nn.Module]:
         for path, x in named.items()
         if _HEAD.fullmatch(path.rpartition(".")[2]) and not re.search(r"(^|\.)\d+\.", path)
     ]
-    getters = [
-        getattr(x, name) for x in named.values() for name in _GETTERS if hasattr(type(x), name)
-    ]
-    for answer in (getter() for getter in getters):
+    heads += [named[path] for path in _HEAD_AT_THE_TOP if _is_linear_map(named.get(path))]
+    known = [path for path, x in named.items() if any(hasattr(type(x), y) for y in _GETTERS)]
+    for module, getter in itertools.product(map(named.get, known), _GETTERS):
+        answer = getattr(module, getter)() if hasattr(type(module), getter) else None
         heads += [x for x in (answer if isinstance(answer, tuple) else [answer]) if x is not None]
+    # With no head in sight it is the last layer, unless that belongs to a body that has none.
     layers = [path for path, module in named.items() if _is_linear_map(module)]
-    if layers and not (heads or getters) and not _is_in_a_repeated_block(layers[-1], layers):
-        heads.append(named[layers[-1]])
+    if layers and not any(list(x.parameters()) for x in heads):
+        is_in_a_body = any(not path or layers[-1].startswith(f"{path}.") for path in known)
+        if not is_in_a_body and not _is_repeated(layers[-1], {x: named[x] for x in layers}):
+            heads.append(named[layers[-1]])
     return heads + [x for x in named.values() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
 
 
-def _is_in_a_repeated_block(path: str, others: list[str]) -> bool:
-    def unnumbered(name: str) -> str:
-        return re.sub(r"\d+\.", "", name)
+def _is_repeated(path: str, layers: Mapping[str, nn.Module]) -> bool:
+    """Whether another numbered block has a layer of the same name and shapes."""
 
-    return sum(unnumbered(other) == unnumbered(path) for other in others) > 1
+    def form(name: str) -> tuple[object, ...]:
+        return re.sub(r"\d+\.", "", name), *(x.shape for x in layers[name].parameters())
+
+    return list(map(form, layers)).count(form(path)) > 1

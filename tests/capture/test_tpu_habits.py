@@ -94,8 +94,40 @@ def test_small_things_that_change_are_recorded():
         job.run(2).model.settings.shifts[0] = -1.5
         job.run(2).model.scale = torch.tensor(9.0)
         assert job.run(2).model.settings.gain == 2.0
+        job.model.settings.__dict__ = vars(job.model.settings) | {"gain": -1.0}
+        job.run(2)
 
     compare(script, build=Small)
+
+
+def test_each_upload_of_a_scalar_is_a_tensor_of_its_own():
+    def program(wrap):
+        scalar = torch.tensor(2.0)
+
+        @wrap
+        def call(x):
+            first, second = scalar.to(x.device), scalar.to(x.device)
+            first += 1
+            return x.tanh() * scalar, first, second
+
+        return [call(torch.ones(2).to("xla")) for _ in range(2)]
+
+    actual, expected, nodes = both(program)
+    assert_same_outcome(actual, expected)
+    assert nodes == 2
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_a_warning_that_is_an_error_reaches_its_handler():
+    def talk(x):
+        try:
+            warnings.warn("old", FutureWarning, stacklevel=1)
+        except FutureWarning:
+            return x.tanh()
+        return x.exp()
+
+    actual, expected, _ = both(lambda wrap: wrap(talk)(torch.ones(2).to("xla")), may_warn=True)
+    assert_same_outcome(actual, expected)
 
 
 @pytest.mark.parametrize("keep", [lambda x: x, lambda x: x.shifts, lambda x: x.shifts.append(2)])

@@ -85,6 +85,25 @@ def test_timm():
     assert set(hidden.values()) == {"flatten"} and "fc.weight" not in hidden
 
 
+def test_heads_and_routers_under_other_names():
+    def block(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, outputs), nn.Tanh())
+
+    for model, hidden in [
+        (nn.Sequential(block(4, 4), block(4, 4), block(4, 3)), ["0.0.weight", "1.0.weight"]),
+        (nn.ModuleDict({"out": nn.Linear(4, 3), "body": block(4, 4)}), ["body.0.weight"]),
+        (nn.ModuleDict({"body": block(4, 4), "heads": block(4, 3)}), ["body.0.weight"]),
+        (
+            nn.ModuleDict({"router": block(4, 3), "a": block(4, 4), "b": block(4, 2)}),
+            ["a.0.weight"],
+        ),
+    ]:
+        assert list(split_of(xla_optim.muon_with_adamw(model))) == hidden
+    with_own_head = nn.ModuleDict({"body": llama().model, "last": nn.Linear(16, 3)})
+    assert len(split_of(xla_optim.muon_with_adamw(with_own_head))) == 14
+    assert len(split_of(xla_optim.muon_with_adamw(with_own_head.body))) == 14
+
+
 def test_overrides():
     ours = xla_optim.muon_with_adamw(plain(), overrides={"*": "adamw", "4.*": "muon"})
     assert split_of(ours) == {"4.weight": None}

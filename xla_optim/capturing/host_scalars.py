@@ -23,7 +23,7 @@ def upload_first(module: fx.GraphModule) -> None:
     operations = screening.operations(module)
     if not (first := next((node for node in operations if node not in known), None)):
         return
-    uploads: dict[tuple[fx.Node, torch.device], fx.Node] = {}
+    uploads: dict[tuple[object, ...], fx.Node] = {}
     for node in operations:
         result = dynamo.example_of(node)
         if (
@@ -38,7 +38,8 @@ def upload_first(module: fx.GraphModule) -> None:
                 and operand not in constants
                 and not dynamo.example_of(operand).ndim
             ):
-                if (key := (operand, result.device)) not in uploads:
+                # `to` returns the upload itself, so it cannot share one.
+                if (key := (operand, result.device, node.target == "to" and node)) not in uploads:
                     uploads[key] = _upload_before(first, operand, result)
                 node.replace_input_with(operand, uploads[key])
     if uploads:

@@ -83,9 +83,13 @@ def _as_edited(tx: Any, variable: Any) -> Any:
     return present
 
 
+def _contents(value: object) -> str:
+    return repr(vars(value))
+
+
 def _copied(watcher: Watcher, tx: Any, original: Any, make: Callable[[Any], Any]) -> Any:
     guards.install_guard(original.source.make_guard(guards.GuardBuilder.ID_MATCH))
-    watcher.note_answer(functools.partial(repr, vars(original.value)))
+    watcher.note_answer(functools.partial(_contents, original.value))
     made = make(_as_edited(tx, original))
     origin = source.GlobalSource(tx.output.install_global(_NAME, made))
     return builder.VariableBuilder(tx, origin)(made)

@@ -22,9 +22,13 @@ def is_handled(node: fx.Node) -> bool:
     return bool(node.meta.get(_MARK))
 
 
+def may_be_caught(translator: Any) -> bool:
+    return any(map(_may_catch, translators(translator)))
+
+
 def _add_op(add: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
     proxy = add(tracer, *args, **kwargs)
-    proxy.node.meta[_MARK] = any(map(_may_catch, translators(tracer.output_graph.root_tx)))
+    proxy.node.meta[_MARK] = may_be_caught(tracer.output_graph.root_tx)
     return proxy
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch._dynamo import variables as kinds
 
 from xla_optim.compat.dynamo.breaks import Refusal, translators
+from xla_optim.compat.dynamo.handlers import may_be_caught
 from xla_optim.compat.dynamo.limits import Modelled
 from xla_optim.source_files import caller_at
 
@@ -41,6 +42,8 @@ def warn(tx: Any, *args: Any, **kwargs: Any) -> Any:
     frames = translators(tx)
     if len(args) > 2 or not 0 < level <= len(frames):
         raise Refusal("a warning about its caller", logging.Logger)
+    if may_be_caught(tx):  # A filter can make it an error.
+        raise Refusal("a warning inside a try block", logging.Logger)
     return _add(tx, frames[-level], lambda: warnings.warn, args, kwargs, logging.Logger)
 
 

@@ -58,6 +58,11 @@ class Patch(enum.Enum):
         "when torch's checkpointing first runs on XLA",
         "torch looks for the generator there",
     )
+    AUTOCAST_ATTENTION = (
+        "attention under XLA's autocast",
+        "under run, once torch_xla is imported",
+        "it would refuse the mixed dtypes that CUDA's autocast takes",
+    )
     ACCELERATE_STATE = (
         "accelerate's loader for XLA, and safetensors' search for shared tensors",
         "under run, once they are imported",

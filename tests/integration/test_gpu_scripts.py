@@ -59,3 +59,24 @@ def test_the_profiler_explains_an_sft_job(tmp_path):
     metric = [x for x in report["findings"] if "if tensor:" in x["message"]]
     assert metric and all("A library makes this read" in x["remedy"] for x in metric)
     assert not any("torch.where" in x["remedy"] for x in report["findings"]), report["findings"]
+
+
+MIXED_ATTENTION = """
+import torch, torch_xla
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+torch.manual_seed(0)
+query, key, value = (torch.randn(1, 2, 4, 8).to("xla").requires_grad_() for _ in range(3))
+with torch.autocast("xla", dtype=torch.bfloat16):
+    mixed = attend(query, key, value.bfloat16(), is_causal=True)
+expected = attend(*(x.detach().cpu() for x in (query, key, value)), is_causal=True)
+torch.testing.assert_close(mixed.float().cpu(), expected, rtol=0, atol=0.03)
+mixed.sum().backward()
+print(mixed.dtype, query.grad.dtype)
+"""
+
+
+def test_attention_takes_mixed_dtypes_under_autocast(tmp_path):
+    (tmp_path / "train.py").write_text(MIXED_ATTENTION)
+    output = run_python("-m", "xla_optim", "run", tmp_path / "train.py")
+    assert output.split() == ["torch.bfloat16", "torch.float32"]

@@ -154,7 +154,7 @@ def report(obstacle: Obstacle, *, strict: bool) -> None:
             next(filter(Line.is_users, reversed(lines)), line),
             _IN_A_LIBRARY.format(library),
         )
-        place += f", called from {caller.file}:{caller.number}"
+        place += f", called from {caller.file}:{caller.number}" * (caller != line)
     if strict:
         raise RuntimeError(f"xla_optim.capture cannot record {place}: {cause}. {remedy}")
     if line in reported:

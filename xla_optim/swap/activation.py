@@ -12,6 +12,7 @@ from xla_optim.imports import after_import
 from xla_optim.libraries.table import MATCHES
 from xla_optim.swap import (
     accelerate,
+    autocast,
     checkpointing,
     clipping,
     constructors,
@@ -63,6 +64,7 @@ def _swap_classes(home: str, _: ModuleType) -> None:
 
 def _after_torch_xla(_: ModuleType) -> None:
     clipping.swap()
+    autocast.mend_attention()
     if config.capture():
         from xla_optim.swap import models  # Only now, since Dynamo is slow to import.
 

@@ -36,7 +36,9 @@ def test_dtensors(ranks, tmp_path):
 @pytest.mark.xla
 def test_matrices_are_dealt_out_under_spmd():
     env = {"CPU_NUM_DEVICES": "4"} | QUICK_COMPILE
-    assert "passed" in run_python("-m", "support.offline", JOBS / "spmd_matrices.py", env=env)
+    output = run_python("-m", "support.offline", JOBS / "spmd_matrices.py", env=env)
+    print(output)  # The manual's figures.
+    assert "passed" in output
 
 
 def test_ddp_and_fsdp2_on_two_gloo_ranks(tmp_path):

@@ -58,7 +58,7 @@ def _is_plain(tx: Any, variable: Any) -> bool:
     if any(name in vars(x) for x in classes for name in (*_WAYS_TO_COPY, "__slots__", "__new__")):
         return False
     parts = list(_parts(vars(value), depth=8))
-    edits = effects.store_attr_mutations.get(variable, {}).values()
+    edits = _edits(tx, variable).values()
     mutable = [id(x) for x in parts if type(x) not in (*_ATOMS, tuple)]
     tracked = filter(None, map(effects.id_to_variable.get, mutable))
     return (
@@ -75,10 +75,15 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
             yield from _parts(item, depth - 1)
 
 
+def _edits(tx: Any, variable: Any) -> Any:
+    key = getattr(variable, "mutable_local", variable)  # torch 2.5 files them under that.
+    return tx.output.side_effects.store_attr_mutations.get(key, {})
+
+
 def _as_edited(tx: Any, variable: Any) -> Any:
     """The object with the assignments that Dynamo has traced, and not yet made."""
     present = copy.copy(variable.value)
-    for name, value in tx.output.side_effects.store_attr_mutations.get(variable, {}).items():
+    for name, value in _edits(tx, variable).items():
         vars(present)[name] = value.value
     return present
 

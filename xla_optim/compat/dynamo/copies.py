@@ -18,7 +18,7 @@ from torch._dynamo.variables import builder
 from torch._guards import ChainedSource, Source
 
 from xla_optim.compat.dynamo.breaks import Refusal
-from xla_optim.compat.dynamo.guards import Watcher
+from xla_optim.compat.dynamo.guards import Watcher, assignments_to
 from xla_optim.compat.dynamo.patching import around
 
 _NAME = "__xla_optim_copy"
@@ -58,7 +58,7 @@ def _is_plain(tx: Any, variable: Any) -> bool:
     if any(name in vars(x) for x in classes for name in (*_WAYS_TO_COPY, "__slots__", "__new__")):
         return False
     parts = list(_parts(vars(value), depth=8))
-    edits = _edits(tx, variable).values()
+    edits = assignments_to(tx, variable).values()
     mutable = [id(x) for x in parts if type(x) not in (*_ATOMS, tuple)]
     tracked = filter(None, map(effects.id_to_variable.get, mutable))
     return (
@@ -75,15 +75,10 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
             yield from _parts(item, depth - 1)
 
 
-def _edits(tx: Any, variable: Any) -> Any:
-    key = getattr(variable, "mutable_local", variable)  # torch 2.5 files them under that.
-    return tx.output.side_effects.store_attr_mutations.get(key, {})
-
-
 def _as_edited(tx: Any, variable: Any) -> Any:
     """The object with the assignments that Dynamo has traced, and not yet made."""
     present = copy.copy(variable.value)
-    for name, value in _edits(tx, variable).items():
+    for name, value in assignments_to(tx, variable).items():
         vars(present)[name] = value.value
     return present
 

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from xla_optim.compat import xla_graphs
 from xla_optim.compat.dynamo.breaks import Cause, Refusal, headline
 from xla_optim.compat.dynamo.corrections import requires_grad
-from xla_optim.compat.dynamo.guards import Watcher
+from xla_optim.compat.dynamo.guards import Watcher, assignments_to
 from xla_optim.compat.dynamo.limits import kind_of
 from xla_optim.compat.dynamo.messages import is_message
 from xla_optim.compat.dynamo.patching import around
@@ -101,9 +101,7 @@ def _rehearse(function: Any, tx: Any, args: list[Any]) -> None:
         else:
             result = call("forward", *args)
             call("setup_context", context, kinds.TupleVariable(args), result)
-        attributes = tx.output.side_effects.store_attr_mutations
-        key = getattr(context, "mutable_local", context)  # As torch 2.5 files them.
-        kept = dict(attributes.get(key, {}))
+        kept = dict(assignments_to(tx, context))
         if "materialize_grads" in kept or _tensors(list(kept.values())):
             raise Refusal("it keeps a tensor on ctx, or changes how autograd calls it")
         results = result.items if isinstance(result, kinds.TupleVariable) else [result]
@@ -111,7 +109,7 @@ def _rehearse(function: Any, tx: Any, args: list[Any]) -> None:
             raise Refusal("it returns something other than tensors")
         if has_backward:
             call("backward", context, *(x.call_method(tx, "clone", [], {}) for x in results))
-        if any(x is not kept.get(name) for name, x in attributes.get(key, {}).items()):
+        if any(x is not kept.get(name) for name, x in assignments_to(tx, context).items()):
             raise Refusal("its backward changes ctx")
 
 

@@ -40,6 +40,12 @@ _OPERATOR_NAMES = {
 }
 
 
+def assignments_to(tx: Any, variable: Any) -> Any:
+    """By attribute, those that Dynamo has traced, and not yet made."""
+    key = getattr(variable, "mutable_local", variable)  # As torch 2.5 files them.
+    return tx.output.side_effects.store_attr_mutations.get(key, {})
+
+
 class Watcher(Protocol):
     def restart(self) -> None:
         """Dynamo begins the frame again, to stop earlier."""

@@ -140,7 +140,7 @@ def test_each_mode_gets_only_its_own_switch(monkeypatch):
         "unfunctionalized"
     ]
     assert chosen["shim"][xla_optim.config.SHIM_SWITCH] == "1"
-    assert len(modes.all_of_ours()) == 19
+    assert len(modes.all_of_ours()) == 20
 
 
 def test_shape_sets_have_the_real_models_sizes():

@@ -41,7 +41,7 @@ class Adam(torch.optim.Adam):
         (Adam, "A subclass"),
         (torch.optim.LBFGS, "line search"),
         (torch.optim.SparseAdam, "sparse gradients"),
-        (list, "only torch.optim's own"),
+        (list, "only certain classes"),
     ],
 )
 def test_refusals_give_the_reason(kind, reason):

@@ -36,8 +36,8 @@ def assert_as_torch(clip, *arguments, rtol=1e-5, **how):
 
 
 def in_two_halves(params, limit, order):
-    norm = clipping._total_norm(None, [x.grad for x in params if x.grad is not None], order)
-    clipping._clip_with_norm(None, params, limit, norm)
+    norm = clipping.total_norm(None, [x.grad for x in params if x.grad is not None], order)
+    clipping.clip_with_norm(None, params, limit, norm)
     return norm
 
 
@@ -96,7 +96,7 @@ def test_an_error_leaves_the_gradients_alone():
 def test_in_place_of_torch_xlas_version_it_keeps_that_ones_results(limit, spoil):
     from torch_xla._patched_functions import clip_grad_norm_ as theirs
 
-    ours = functools.partial(clipping._clip, theirs)
+    ours = functools.partial(clipping.clip, theirs)
     actual, expected = (outcome(f, with_grads("xla", spoil=spoil), limit) for f in (ours, theirs))
     torch.testing.assert_close(actual, expected, equal_nan=True)
 

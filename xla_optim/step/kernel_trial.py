@@ -75,6 +75,8 @@ def _problem(batch: Batch, numbers: Sequence[Number]) -> str | None:
 
 
 def _agree(actual: Tensor, expected: Tensor, weights: torch.dtype) -> bool:
+    if not expected.numel():
+        return True
     if not (expected.is_floating_point() or expected.is_complex()):
         # Encoded state may round to the neighbouring whole number.
         return torch.allclose(actual.float(), expected.float(), rtol=0, atol=1)

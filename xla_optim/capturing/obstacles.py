@@ -154,7 +154,8 @@ def report(obstacle: Obstacle, *, strict: bool) -> None:
             next(filter(Line.is_users, reversed(lines)), line),
             _IN_A_LIBRARY.format(library),
         )
-        place += f", called from {caller.file}:{caller.number}" * (caller != line)
+        if caller != line:
+            place += f", called from {caller.file}:{caller.number}"
     if strict:
         raise RuntimeError(f"xla_optim.capture cannot record {place}: {cause}. {remedy}")
     if line in reported:

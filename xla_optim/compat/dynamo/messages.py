@@ -30,11 +30,7 @@ class Logger(Modelled):
     def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name not in _METHODS or kwargs:
             self.refuse()
-        return _add(tx, tx, functools.partial(_log, self.logger, name), args, {}, logging.Logger)
-
-
-def _log(logger: logging.Logger, name: str) -> Any:
-    return getattr(logger, name)
+        return _add(tx, tx, functools.partial(getattr, self.logger, name), args, {})
 
 
 def warn(tx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -44,18 +40,16 @@ def warn(tx: Any, *args: Any, **kwargs: Any) -> Any:
         raise Refusal("a warning about its caller", logging.Logger)
     if may_be_caught(tx):  # A filter can make it an error.
         raise Refusal("a warning inside a try block", logging.Logger)
-    return _add(tx, frames[-level], lambda: warnings.warn, args, kwargs, logging.Logger)
+    return _add(tx, frames[-level], lambda: warnings.warn, args, kwargs)
 
 
 def is_message(target: object) -> bool:
     return getattr(target, "__name__", None) == "give_message" and target.__module__ == __name__
 
 
-def _add(
-    tx: Any, blamed: Any, find: Callable[[], Any], args: Any, kwargs: Any, subject: type
-) -> Any:
+def _add(tx: Any, blamed: Any, find: Callable[[], Any], args: Any, kwargs: Any) -> Any:
     if not all(x.is_python_constant() for x in (*args, *kwargs.values())):
-        raise Refusal("a message that is not constant", subject)
+        raise Refusal("a message that is not constant", logging.Logger)
     values = [x.as_python_constant() for x in args]
     keywords = {name: x.as_python_constant() for name, x in kwargs.items()}
     code = blamed.f_code
